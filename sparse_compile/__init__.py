@@ -1,0 +1,19 @@
+"""2:4 sparse linears for PyTorch. Names load on first use, so importing this does not import torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparse_compile.nn import NotAcceleratedWarning, Sparse24Weight, densify_, sparsify_
+
+__all__ = ["NotAcceleratedWarning", "Sparse24Weight", "densify_", "sparsify_"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("sparse_compile.nn"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
