@@ -1,0 +1,1 @@
+"""GPU kernels, one a file, and the JIT that builds and launches them."""

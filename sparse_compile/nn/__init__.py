@@ -1,0 +1,6 @@
+"""What a model's owner touches."""
+
+from sparse_compile.nn.convert import NotAcceleratedWarning, densify_, sparsify_
+from sparse_compile.nn.weight import Sparse24Weight
+
+__all__ = ["NotAcceleratedWarning", "Sparse24Weight", "densify_", "sparsify_"]

@@ -1,0 +1,1 @@
+"""The torch.library ops, their packed formats, and the choice of back end."""
