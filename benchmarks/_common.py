@@ -1,0 +1,45 @@
+"""What the suites share. It uses nothing of the library, which is what the suites check."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from sparse_compile.harness import Variant
+
+ours = partial(Variant, needs="sparse_compile:sparsify_")
+torchao = partial(Variant, peer="torchao", install="pip install 'torchao<0.19'", cuda_only=True)
+torchao_inference = partial(torchao, needs="torchao.sparsity:semi_sparse_weight")
+torchao_training = partial(
+    torchao,
+    needs="torchao.sparsity.training:SemiSparseLinear",
+    # It trips an assert of torch's, and where it gets past that, reads cuSPARSELt's layout wrongly.
+    known_failure=r"compressed_A\.dim\(\) == 2|relative error",
+)
+
+
+def fp32_copy(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).float()
+
+
+@torch.no_grad()
+def mask_(matrix: torch.Tensor) -> torch.Tensor:
+    """Zeroes a random half: 2:4 along rows and along columns, so that any pruner has nothing left to drop."""
+    pairs = [row for row in itertools.product([False, True], repeat=4) if sum(row) == 2]
+    tiles = [
+        tile for tile in itertools.product(pairs, repeat=4) if set(map(sum, zip(*tile, strict=True))) == {2}
+    ]
+    rows, columns = matrix.shape
+    choice = torch.randint(len(tiles), (rows // 4, columns // 4), device=matrix.device)
+    return matrix.mul_(
+        torch.tensor(tiles, device=matrix.device)[choice].transpose(1, 2).reshape(rows, columns)
+    )
+
+
+def linears(model: nn.Module, keep: Callable[[str], bool] = lambda name: True) -> dict[str, nn.Linear]:
+    return {
+        name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and keep(name)
+    }

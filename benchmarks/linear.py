@@ -1,0 +1,95 @@
+"""One linear layer with bias, for inference. Shapes are tokens M, inputs K, outputs N."""
+
+import torch
+from torch import nn
+
+import sparse_compile
+from sparse_compile.harness import Suite, Unsupported, Variant, Where, Workload, parse_dtype, require
+
+from ._common import fp32_copy, mask_, ours, torchao, torchao_inference
+
+SMOKE = (64, 128, 256)
+LLAMA3_8B = [(16, 4096, 4096), (16, 4096, 1024), (16, 4096, 14336), (16, 14336, 4096)]
+DINO_VIT_L = [(13008, 1024, 4096), (13008, 4096, 1024)]
+SAM_VIT_B = [
+    (32768, 3072, 768),
+    *((32768, 768, n) for n in (2304, 3072, 768)),
+    (39200, 768, 2304),
+    (39200, 768, 768),
+]
+FIXED_K = [(m, 10240, m) for m in range(3072, 20480 + 1, 1024)]
+FIXED_MN = [(10240, k, 10240) for k in range(2560, 20480 + 1, 1280)]
+FULL = list(dict.fromkeys(LLAMA3_8B + DINO_VIT_L + SAM_VIT_B + FIXED_K + FIXED_MN))
+
+
+def _convert(layer: nn.Sequential, variant: str) -> None:
+    linear = layer[0]
+    assert isinstance(linear, nn.Linear)
+    capability = torch.cuda.get_device_capability() if linear.weight.is_cuda else None
+    if variant == "sparse24":
+        sparse_compile.sparsify_(layer)
+    elif variant == "torch-cusparselt":
+        weight = torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(linear.weight.detach())
+        linear.weight = nn.Parameter(weight, requires_grad=False)
+    elif variant == "torch-cutlass-2:4":
+        if capability is None or capability[0] != 8:
+            raise Unsupported("torch's CUTLASS 2:4 kernels need compute capability 8.x")
+        packed = torch.sparse.SparseSemiStructuredTensorCUTLASS.from_dense(linear.weight.detach())
+        linear.weight = nn.Parameter(packed, requires_grad=False)
+    elif variant == "torchao-2:4":
+        sparsity = require("torchao.sparsity")
+        sparsity.sparsify_(layer, sparsity.semi_sparse_weight())
+    elif variant == "torchao-fp8-2:4":
+        if capability != (9, 0):
+            raise Unsupported("torchao's fp8 + 2:4 kernel needs compute capability 9.0")
+        quantization = require("torchao.quantization")
+        config = quantization.Float8DynamicActivationFloat8WeightConfig(
+            granularity=quantization.PerRow(), packing_format=require(_FP8_PACKING)
+        )
+        quantization.quantize_(layer, config)
+
+
+_FP8_PACKING = "torchao.quantization.quantize_.workflows:Float8PackingFormat.SPARSE_CUTLASS"
+
+
+class LinearInference(Suite):
+    shapes = [SMOKE, *FULL]
+    shape_names = ("M", "K", "N")
+    parameters = {"dtype": ["fp16", "bf16"]}
+    variants = [
+        "dense",
+        ours("sparse24"),
+        Variant("torch-cusparselt", peer="torch", cuda_only=True),
+        Variant("torch-cutlass-2:4", peer="torch", cuda_only=True),
+        torchao_inference("torchao-2:4"),
+        torchao("torchao-fp8-2:4", needs=_FP8_PACKING, install="pip install 'torchao>=0.16,<0.19'"),
+    ]
+    sizes = {
+        "smoke": [Where(shape=SMOKE, dtype="bf16")],
+        "quick": [
+            Where(
+                shape=[(13008, 1024, 4096), (16, 4096, 14336)],
+                dtype="bf16",
+                variant=["dense", "sparse24", "torch-cusparselt"],
+            )
+        ],
+        "full": FULL,
+    }
+
+    def build(self, shape: tuple[int, int, int], variant: str, device: torch.device, dtype: str) -> Workload:
+        m, k, n = shape
+        x = torch.randn(m, k, device=device, dtype=parse_dtype(dtype))
+        linear = nn.Linear(k, n, device=device, dtype=x.dtype)
+        mask_(linear.weight)  # the dense variant too: the same function, and zeros spare it some power
+        layer = nn.Sequential(linear)
+        reference = fp32_copy(layer)
+        _convert(layer, variant)
+        return Workload(
+            layer,
+            x,
+            reference=reference,
+            tolerance=6e-2 if "fp8" in variant else 1e-3 if x.dtype is torch.float16 else 5e-3,
+            check_rows=4096 if m * n > 2**27 else None,
+            flops=2 * m * k * n,
+            bytes=2 * (m * k + m * n + k * n * (1 if variant == "dense" else 9 / 16)),
+        )

@@ -1,0 +1,87 @@
+"""Segment Anything's image encoder in fp16: 1024x1024 images to 256x64x64 embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+
+import sparse_compile
+from sparse_compile.harness import Suite, Variant, Where, Workload, require
+
+from ._common import fp32_copy, linears, mask_, ours, torchao_inference, torchao_training
+from ._sam_models import ENCODERS, VITS, make_encoder
+
+FULL = ["vit-b", "vit-l", "vit-h"]
+SMOKE = [
+    Where(shape="tiny", batch=1, mode=["eager", "cudagraph"]),
+    Where(shape="tiny", batch=1, encoder="transformers", variant="dense"),
+]
+
+
+class _Sam(Suite):
+    shapes = list(VITS)
+    parameters = {"batch": [1, 8], "encoder": list(ENCODERS)}
+    timeout = 3600
+
+    def _workload(
+        self, shape: str, variant: str, device: torch.device, batch: int, encoder: str, trains: bool
+    ) -> Workload:
+        vit = VITS[shape]
+        model = make_encoder(encoder, vit, device, trains)
+        images = torch.randn(batch, 3, vit.image, vit.image, device=device, dtype=torch.float16)
+        for layer in linears(model).values():  # in every variant, so that all compute the same function
+            mask_(layer.weight)
+        reference = fp32_copy(model)
+
+        chosen = linears(model, lambda name: ".mlp." in name or not variant.endswith("mlp"))
+        if variant.startswith("sparse24"):
+            sparse_compile.sparsify_(model, filter=lambda _, name: name in chosen)
+        elif variant.startswith("torchao") and trains:
+            training = require("torchao.sparsity.training")
+            training.swap_linear_with_semi_sparse_linear(
+                model, dict.fromkeys(chosen, training.SemiSparseLinear)
+            )
+        elif variant.startswith("torchao"):
+            sparsity = require("torchao.sparsity")
+            sparsity.sparsify_(model, sparsity.semi_sparse_weight(), lambda _, name: name in chosen)
+
+        # Batch 1 is for a first look, so it compiles each kind of block once. Batch 8 compiles the whole model.
+        regions: Sequence[torch.nn.Module] = model.blocks() if batch == 1 and shape != "tiny" else ()
+        return Workload(
+            model, images, backward=trains, reference=reference, tolerance=2e-2, check_rows=1, regions=regions
+        )
+
+
+class SamInference(_Sam):
+    variants: list[str | Variant] = [
+        "dense",
+        ours("sparse24-mlp"),
+        ours("sparse24"),
+        torchao_inference("torchao-2:4-mlp"),
+        torchao_inference("torchao-2:4"),
+    ]
+    sizes = {
+        "smoke": SMOKE,
+        "quick": [
+            Where(
+                shape="vit-b", batch=1, encoder="transformers", variant=["dense", "sparse24", "torchao-2:4"]
+            )
+        ],
+        "full": FULL,
+    }
+
+    def build(self, shape: str, variant: str, device: torch.device, batch: int, encoder: str) -> Workload:
+        return self._workload(shape, variant, device, batch, encoder, trains=False)
+
+
+class SamTraining(_Sam):
+    """Forward and backward."""
+
+    variants = ["dense", torchao_training("torchao-2:4-mlp"), torchao_training("torchao-2:4")]
+    sizes = {
+        "smoke": SMOKE,
+        "quick": [Where(shape="vit-b", batch=1, encoder="transformers", variant="dense", mode="cudagraph")],
+        "full": FULL,
+    }
+
+    def build(self, shape: str, variant: str, device: torch.device, batch: int, encoder: str) -> Workload:
+        return self._workload(shape, variant, device, batch, encoder, trains=True)

@@ -1,0 +1,68 @@
+"""Progress on standard error: a line for each finished case, and on a terminal a bar for the one in hand."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+from sparse_compile.harness.cases import Case, Entry, Mode
+from sparse_compile.harness.records import Record, State
+from sparse_compile.report import units
+
+_FIRST_GUESS = {Mode.EAGER: 3.0, Mode.CUDAGRAPH: 3.0, Mode.MAX_AUTOTUNE: 30.0}  # seconds a case
+
+
+class Forecast:
+    """Expects a case to take what it took last time, or else what its nearest relatives took."""
+
+    def __init__(self, past: Iterable[Record]) -> None:
+        self._last: dict[Case, float] = {}
+        self._alike: dict[tuple[str, Mode], list[float]] = {}
+        for record in past:
+            self.learn(record)
+
+    def learn(self, record: Record) -> None:
+        self._last[record.case] = record.cost.total
+        if record.state is State.OK:
+            self._alike.setdefault((record.case.suite, record.case.mode), []).append(record.cost.total)
+
+    def seconds(self, cases: Iterable[Case]) -> float:
+        typical = {kind: statistics.fmean(costs) for kind, costs in self._alike.items()}
+        return sum(self._last.get(c, typical.get((c.suite, c.mode), _FIRST_GUESS[c.mode])) for c in cases)
+
+
+class Display:
+    def __init__(self, console: Console, todo: Sequence[Entry], device: str, past: Iterable[Record]) -> None:
+        self._console, self._forecast = console, Forecast(past)
+        self._total, self._done = len(todo), 0
+        self._pending = [entry.case for entry in todo if entry.obstacle(device) is None]
+        self.bar = Progress(
+            BarColumn(bar_width=12),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=console,
+            transient=True,
+            expand=True,
+            refresh_per_second=1,  # drawing competes with the measuring for the CPU
+            disable=not console.is_terminal,
+        )
+        self._task = self.bar.add_task("starting", total=self._total)
+
+    def _time_left(self) -> str:
+        return f"about {timedelta(seconds=round(self._forecast.seconds(self._pending)))} left"
+
+    def start(self, case: Case) -> None:
+        self.bar.update(self._task, description=f"{self._time_left()}  {case}")
+
+    def finish(self, record: Record) -> None:
+        self._done += 1
+        self._forecast.learn(record)
+        self.bar.advance(self._task)
+        if record.case in self._pending:
+            self._pending.remove(record.case)
+            outcome = units.seconds(record.timing.median) if record.timing else record.state
+            line = f"[{self._done}/{self._total}, {self._time_left()}] {record.case}: {outcome}"
+            self._console.print(Text(line, "red" if record.fails_run else ""), soft_wrap=True)

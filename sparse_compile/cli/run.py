@@ -1,0 +1,130 @@
+"""`sparse-compile run`."""
+
+import argparse
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from sparse_compile.cli.progress import Display
+from sparse_compile.harness.cases import Entry, Mode, Size, select
+from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Record, Source, State
+from sparse_compile.harness.session import Session
+from sparse_compile.harness.store import Plan, Run, read_records
+from sparse_compile.report import export, terminal
+from sparse_compile.report.rows import Row, rows
+
+_stderr = Console(stderr=True, highlight=False)
+_say = functools.partial(_stderr.print, markup=False, emoji=False, soft_wrap=True)
+
+
+def _list(entries: Sequence[Entry], form: str) -> None:
+    if form == "text":
+        print("\n".join(str(entry.case) for entry in entries))
+    else:
+        sys.stdout.write(export.TABLES[form]([export.case_fields(entry.case) for entry in entries]))
+
+
+def _measure(
+    project: Project, session: Session, run: Run, plan: Plan, entries: Sequence[Entry]
+) -> list[Record]:
+    """Does what is left of the plan, and returns all the run's records."""
+    host, layout = session.host, project.layout()
+    past = [r for r in read_records(project.record_files(), _say) if r.machine == host.machine]
+    records = [record for record in past if record.run == run.name]
+    done = {(record.round, record.case) for record in records}
+    todo = {n: [entry for entry in entries if (n, entry.case) not in done] for n in range(1, plan.rounds + 1)}
+
+    display = Display(_stderr, [entry for part in todo.values() for entry in part], host.device, past)
+    with display.bar:
+        for number, part in todo.items():
+            for record in session.measure(
+                part, layout, plan.source, run, number, reuse_caches=plan.reuse_caches, on_start=display.start
+            ):
+                records.append(record)
+                display.finish(record)
+    run.complete()
+    return records
+
+
+def _publish(project: Project, config: Path, source: Source) -> None:
+    if source.commit is None:
+        _say(
+            "This tree has no git history, so there is no asv history, comparison or site. Commit it for those."
+        )
+        return
+    if source.changes:
+        _say(
+            f"The tree has uncommitted changes: the records say so, and are not filed under {source.commit[:8]}."
+        )
+        if not any(
+            not record.source.changes for record in read_records(project.record_files(), lambda _: None)
+        ):
+            _say("The site shows commits, and none has been measured yet.")
+            return
+    command = [sys.executable, "-m", "asv", "publish", "--no-pull", "--config", str(config)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        _say(f"The records are safe, but `asv publish` failed: {done.stdout.strip().splitlines()[-1]}")
+    else:
+        _say(f"Site: {os.path.relpath(project.html / 'index.html')} (`asv preview` serves it)")
+
+
+def _show(table: Sequence[Row], form: str) -> None:
+    if form == "text":
+        terminal.print_rows(Console(highlight=False, width=None if sys.stdout.isatty() else 200), table)
+    else:
+        sys.stdout.write(export.export(table, form))
+    sys.stdout.flush()
+
+
+def main(args: argparse.Namespace) -> int:
+    started = time.monotonic()
+    if args.resume and any([args.bench, args.size, args.mode, args.rounds, args.reuse_caches, args.list]):
+        raise UsageError("--resume takes the cases and options of the interrupted run; give it no others")
+    config = args.config or Project.find_config(Path.cwd())
+    project = Project.load(config)
+    source = project.working_source()
+
+    with contextlib.closing(Session(args.device)) as session:
+        host, catalog = session.host, session.catalog(project.layout())
+        if args.resume:
+            run, plan = Run.interrupted(project.records, host.machine, source, host.stack)
+            planned = set(plan.cases)
+            entries = [entry for entry in catalog if entry.case in planned]
+        else:
+            size = Size(args.size or Size.default_for(host.device))
+            entries = select(catalog, size, args.bench, [Mode(mode) for mode in args.mode])
+            run = Run.new(project.records, host.machine)
+            plan = Plan(
+                [entry.case for entry in entries], args.rounds or 1, args.reuse_caches, source, host.stack
+            )
+        if args.list:
+            _list(entries, args.format)
+            return 0
+        session.check_compiler(entries)
+        if not args.resume:
+            run.begin(plan)
+        _say(f"{'Resuming' if args.resume else 'Measuring'} {len(entries)} cases on {host.machine.name}")
+        records = _measure(project, session, run, plan, entries)
+
+    table = rows(records, plan.cases)
+    _show(table, args.format)
+    states = ", ".join(f"{count} {state}" for state, count in Counter(row.state for row in table).items())
+    _say(f"\n{states}, in {time.monotonic() - started:.0f} s. Records: {os.path.relpath(run.path)}")
+    _publish(project, config, source)
+
+    if any(row.record.fails_run for row in table):
+        return 1
+    if not any(row.record.state is State.OK for row in table):
+        raise UsageError("nothing was measured: every selected case is unsupported here, or known to fail")
+    return 0

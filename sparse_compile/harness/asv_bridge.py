@@ -1,0 +1,121 @@
+"""Discovers and measures suites on behalf of one asv command."""
+
+import functools
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from asv import runner
+from asv.benchmarks import Benchmarks
+from asv.console import log
+from asv.repo import get_repo
+from asv.results import Results
+
+from sparse_compile.harness import asv_files, checkouts
+from sparse_compile.harness.cases import Entry, Size, select
+from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.isolation import Layout
+from sparse_compile.harness.metrics import METRICS
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Record, Source, State
+from sparse_compile.harness.session import Session
+from sparse_compile.harness.store import Run
+
+
+def _setting(name: str, choices: Sequence[str]) -> str | None:
+    """asv's command line takes no options of a plugin's, so these come from the environment."""
+    value = os.environ.get(f"SPARSE_COMPILE_{name}") or None
+    if value is not None and value not in choices:
+        raise UsageError(f"SPARSE_COMPILE_{name} is {value!r}; choose from {', '.join(choices)}")
+    return value
+
+
+class Bridge:
+    def __init__(self, project: Project, saves: bool) -> None:
+        self.project, self._saves = project, saves
+        self._entries: list[Entry] = []
+        self._records: dict[str | None, list[Record]] = defaultdict(list)  # of this command, by commit
+        self._rounds: Counter[str | None] = Counter()
+
+    @functools.cached_property
+    def session(self) -> Session:
+        return Session(_setting("DEVICE", ["cpu", "cuda"]))
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return Run.new(self.project.records, self.session.host.machine)
+
+    def close(self) -> None:
+        if "session" in vars(self):
+            self.session.close()
+
+    def layout(self, commit: str | None) -> Layout:
+        """Of a commit, or of the working tree. Raises asv's ProcessError if the commit does not build."""
+        if commit is None:
+            return self.project.layout()
+        conf, cache = self.project.conf, self.project.envs / self.session.host.stack.name
+        roots = checkouts.commit_roots(get_repo(conf), commit, conf.repo_subdir, cache, conf.install_timeout)
+        return self.project.layout(roots)
+
+    def discover(self, commits: Sequence[str | None]) -> list[asv_files.Description]:
+        """Today's suites, at one size, and the plain asv benchmarks beside them."""
+        session, layout = self.session, self.layout(None)
+        try:
+            catalog = session.catalog(layout)
+        except UsageError as error:
+            if not any(commits[:1]):
+                raise
+            # A project with compiled parts imports only once it is built.
+            log.warning(f"In the working tree, {error}. Trying with a commit's build.")
+            catalog = session.catalog(layout := self.layout(commits[0]))
+        size = Size(_setting("SIZE", list(Size)) or Size.default_for(session.host.device))
+        log.info(
+            f"Suites at size {size} on {session.host.device} (SPARSE_COMPILE_SIZE, SPARSE_COMPILE_DEVICE)"
+        )
+        self._entries = select(catalog, size, [], []) if catalog else []
+        described = asv_files.describe((entry.case, session.host.device == "cuda") for entry in self._entries)
+        return [description for description, _ in described] + session.ask(layout, "plain_benchmarks")
+
+    def _selected(self, benchmarks: Benchmarks, suites: dict[str, Any]) -> list[Entry]:
+        chosen = set()
+        for name, description in suites.items():
+            grid = list(itertools.product(*description["params"]))
+            chosen |= {(description["suite"], grid[index]) for index in benchmarks.benchmark_selection[name]}
+        return [e for e in self._entries if (e.case.suite, tuple(e.case.axes.values())) in chosen]
+
+    def measure(
+        self,
+        benchmarks: Benchmarks,
+        suites: dict[str, Any],
+        commit: str | None,
+        results: Results,
+        rounds: int,
+    ) -> None:
+        """Measures the cases that asv has selected of `suites`, once a round whatever the number of metrics."""
+        entries = self._selected(benchmarks, suites)
+        self.session.check_compiler(entries)
+        source = Source(commit, results.date // 1000) if commit else self.project.working_source()
+        layout, records = self.layout(commit), self._records[commit]
+        options = {
+            "reuse_caches": _setting("REUSE_CACHES", ["0", "1"]) == "1",
+            "save": self._saves and bool(commit),
+        }
+        for _ in range(rounds):
+            self._rounds[commit] += 1
+            for record in self.session.measure(
+                entries, layout, source, self._run, self._rounds[commit], **options
+            ):
+                records.append(record)
+                detail = "; ".join(record.notes) if record.state is State.OK else record.reason
+                state = f"{record.state} (known)" if record.known else record.state
+                log.info(f"{record.case}: {state}: {detail}".removesuffix(": "))
+                log.flush()
+
+        metrics = {metric.name: metric for metric in METRICS}
+        for name, description in suites.items():
+            asv_files.overlay(results, description, metrics[name.rpartition(".")[2]], records)
+            log.step()
+            log.info(name, reserve_space=True)
+            runner.log_benchmark_result(results, description)

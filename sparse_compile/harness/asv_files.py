@@ -1,0 +1,173 @@
+"""Writes asv's result files from the records. What they hold beyond the records is left as it is."""
+
+import itertools
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asv import util
+from asv.benchmarks import Benchmarks
+from asv.machine import Machine as AsvMachine
+from asv.results import Results, get_filename
+from asv.runner import BenchmarkResult
+from filelock import FileLock
+
+from sparse_compile.harness.cases import Case
+from sparse_compile.harness.metrics import METRICS, TIME, Metric
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Machine, Record, State, decisive, latest_rounds
+from sparse_compile.harness.store import Warn, read_records
+
+Description = dict[str, Any]  # a benchmark, as asv's benchmarks.json holds it
+
+
+class _Cell(NamedTuple):
+    value: float | None = math.nan  # to asv, NaN is skipped and None is failed
+    samples: list[float] | None = None
+    number: int | None = None
+
+
+def machine_fields(machine: Machine) -> dict[str, str]:
+    """Each is part of a series' name, so none may change with an update of the kernel or the driver."""
+    fields = {"machine": machine.name, "os": machine.os, "arch": machine.arch, "cpu": machine.cpu}
+    return {**fields, "num_cpu": str(machine.cores), "gpu": machine.gpu or "none"}
+
+
+def _merged(*grids: Sequence[Sequence[str]]) -> list[list[str]]:
+    return [list(dict.fromkeys(itertools.chain(*axis))) for axis in zip(*grids, strict=True)]
+
+
+def _series(case: Case) -> str:
+    """asv compares only results of equal version. A new axis makes other cases, as a new version does."""
+    return "-".join([str(case.version), *(axis for axis, _ in case.parameters)])
+
+
+def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[tuple[Description, Metric]]:
+    """One asv benchmark for each suite and metric. Takes cases, oldest first, with whether each is on a GPU."""
+    suites: dict[str, list[tuple[Case, bool]]] = defaultdict(list)
+    for case, on_gpu in cases:
+        suites[case.suite].append((case, on_gpu))
+    for suite, members in suites.items():
+        newest = max((case for case, _ in reversed(members)), key=lambda case: case.version)
+        for metric in METRICS:
+            current = [
+                c for c, on_gpu in members if _series(c) == _series(newest) and metric.applies(c, on_gpu)
+            ]
+            if current:
+                description = {
+                    "name": f"{suite}.{metric.name}",
+                    "suite": suite,
+                    "suite_version": newest.version,
+                    "version": _series(newest),
+                    "type": {"seconds": "time", "bytes": "peakmemory"}.get(metric.unit, "track"),
+                    "unit": metric.unit,
+                    "param_names": list(newest.axes),
+                    "params": _merged(*([[value] for value in case.axes.values()] for case in current)),
+                    "code": f"# {metric.name} of the suite {suite}",
+                    "rounds": 1,
+                }
+                yield description, metric
+
+
+def _cell(metric: Metric, rounds: list[Record]) -> _Cell:
+    record = decisive(rounds)
+    if samples := metric.samples(rounds):
+        return _Cell(samples[0], samples, record.timing.number if metric is TIME and record.timing else 1)
+    return _Cell() if record.state in (State.OK, State.UNSUPPORTED) else _Cell(None)
+
+
+def overlay(results: Results, description: Description, metric: Metric, records: Iterable[Record]) -> None:
+    """Puts the cases' latest rounds into `results`. Every other case keeps the value that it has there."""
+    name, grid = description["name"], description["params"]
+    cells: dict[tuple[str, ...], _Cell] = {}
+    if name in results.get_result_keys({name: description}):
+        old = results.get_result_params(name)
+        getters = results.get_result_value, results.get_result_samples, results.get_result_stats
+        for point, value, samples, stats in zip(
+            itertools.product(*old), *(get(name, old) for get in getters), strict=True
+        ):
+            cells[point] = _Cell(value, samples, stats.get("number") if samples and stats else None)
+        grid = _merged(old, grid)
+
+    mine = [
+        r
+        for r in records
+        if (r.case.suite, _series(r.case)) == (description["suite"], description["version"])
+    ]
+    latest = latest_rounds(r for r in mine if metric.applies(r.case, r.machine.gpu is not None))
+    cells |= {tuple(case.axes.values()): _cell(metric, rounds) for case, rounds in latest.items()}
+
+    values, samples, numbers = zip(
+        *(cells.get(point, _Cell()) for point in itertools.product(*grid)), strict=True
+    )
+    failures = [record for record in map(decisive, latest.values()) if record.fails_run]
+    complaints = "\n".join(f"{record.case}: {record.state}: {record.reason}" for record in failures)
+    outcome = BenchmarkResult(values, samples, numbers, int(bool(failures)), complaints, None)
+    started = min((rounds[0].finished for rounds in latest.values()), default=None)
+    results.add_result({**description, "params": grid}, outcome, started_at=started, record_samples=True)
+
+
+def describe_records(records: Iterable[Record]) -> list[tuple[Description, Metric]]:
+    ordered = sorted(records, key=lambda record: record.finished)
+    return list(describe((record.case, record.machine.gpu is not None) for record in ordered))
+
+
+def _write_results(records: list[Record], folder: Path, staging: Path, warn: Warn) -> None:
+    first = records[0]
+    machine, stack, source = first.machine, first.stack, first.source
+    assert source.committed is not None
+    fields = machine_fields(machine)
+    util.write_json(staging / machine.name / "machine.json", fields, AsvMachine.api_version)
+    params = {**fields, "python": stack.python, **stack.packages}
+    results = Results(
+        params, stack.packages, source.commit, source.committed * 1000, stack.python, stack.name, {}
+    )
+    try:
+        results.load_data(str(folder))
+    except util.UserError:
+        warn(
+            f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt from the records"
+        )
+    for description, metric in describe_records(records):
+        overlay(results, description, metric, records)
+    results.save(str(staging))
+
+
+def _write_index(records: list[Record], folder: Path, staging: Path) -> None:
+    try:
+        index = util.load_json(folder / "benchmarks.json", Benchmarks.api_version)
+    except (OSError, util.UserError):
+        index = {}
+    for description, _ in describe_records(records):
+        if index.get(description["name"], {}).get("suite_version", 0) <= description["suite_version"]:
+            index[description["name"]] = description
+    util.write_json(staging / "benchmarks.json", index, Benchmarks.api_version)
+
+
+def sync(project: Project, warn: Warn) -> None:
+    """Files every record of a clean commit. Each file is replaced whole or not at all."""
+    everything = read_records(project.record_files(), warn)
+    records = [record for record in everything if record.source.commit and not record.source.changes]
+    if not records:
+        return
+    files: dict[tuple[str, str | None, str], list[Record]] = defaultdict(list)
+    for record in records:
+        files[record.machine.name, record.source.commit, record.stack.name].append(record)
+
+    folder = project.results
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        FileLock(folder / ".lock"),
+        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".staging") as scratch,
+    ):
+        staging = Path(scratch)
+        for group in files.values():
+            _write_results(group, folder, staging, warn)
+        _write_index(records, folder, staging)
+        for path in sorted(staging.rglob("*.json"), reverse=True):
+            target = folder / path.relative_to(staging)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)

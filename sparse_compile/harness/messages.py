@@ -1,0 +1,48 @@
+"""What a worker sends to its parent."""
+
+from dataclasses import dataclass
+
+from sparse_compile.harness.records import Inspection, Machine, Stack, State
+
+
+class Fault(Exception):
+    """A case has ended in a state other than ok."""
+
+    def __init__(self, state: State, reason: str, traceback: str = "") -> None:
+        super().__init__(state, reason, traceback)
+        self.state, self.reason, self.traceback = state, reason, traceback
+
+
+@dataclass(frozen=True)
+class Host:
+    device: str  # "cpu" or "cuda"
+    machine: Machine
+    stack: Stack
+    driver: str | None
+    memory: int  # of the device
+    no_gpu: str | None  # why torch sees none
+    no_compiler: str | None  # why Inductor cannot compile
+
+
+@dataclass(frozen=True)
+class Turn:
+    samples: list[float]
+    host_samples: list[float]
+    number: int
+    cold_l2: bool
+    clock: int | None = None
+    throttled: bool = False  # by heat or by the hardware's brake, rather than by the ordinary power cap
+    gpu_processes: int | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a worker's case has come. The parent gets one with every answer about the case."""
+
+    fault: Fault | None
+    inspection: Inspection | None
+    notes: tuple[str, ...]
+    versions: dict[str, str]
+    build_time: float
+    compile_time: float
+    held_memory: int  # what the worker keeps of the device while it waits for its turn

@@ -1,0 +1,87 @@
+"""Profiles a step, apart from its timing, and holds the profile against what the variant claims."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
+
+from sparse_compile.harness import torch_internals
+from sparse_compile.harness.records import Kernel
+from sparse_compile.harness.steps import Step
+
+_STEPS = 3
+_NAME_LENGTH = 120
+
+# What a variant's name promises, and the kernels that keep the promise. Inductor names its pointwise and
+# reduction kernels after neighbouring ops, so those prove nothing.
+_PROMISES = (
+    ("sparse", "sparse|2:4", "^(?!triton_(poi|red|per)_).*(sparse|spmm)"),
+    ("int8", "int8", "^(?!triton_(poi|red|per)_).*(int8|int_mm|i8|s8|igemm|imma)"),
+)
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: list[Kernel]  # with their whole names
+    ops: set[str]
+
+    @property
+    def graphed(self) -> bool:
+        return any("GraphLaunch" in name for name in self.ops)
+
+    @property
+    def launches(self) -> int:
+        return sum(kernel.launches for kernel in self.kernels)
+
+    def abridged(self) -> tuple[Kernel, ...]:
+        return tuple(
+            Kernel(k.name.removeprefix("void ")[:_NAME_LENGTH], k.launches, k.time) for k in self.kernels
+        )
+
+    def broken_promise(self, variant: str, must_run: str | Sequence[str] | None) -> str | None:
+        """A pattern with "::" may name an op. Any other names a kernel, which on the CPU is an op too."""
+        if must_run is None:
+            promised = {
+                kernels: f"{kind} kernel, which the variant's name promises"
+                for kind, words, kernels in _PROMISES
+                if re.search(words, variant, re.IGNORECASE)
+            }
+        else:
+            patterns = [must_run] if isinstance(must_run, str) else must_run
+            promised = {pattern: f"kernel that matches {pattern!r}" for pattern in patterns}
+        for pattern, description in promised.items():
+            names = [*(kernel.name for kernel in self.kernels), *(self.ops if "::" in pattern else ())]
+            if not any(re.search(pattern, name, re.IGNORECASE) for name in names):
+                return f"the profile shows no {description}"
+        return None
+
+
+def profile(step: Step, device: torch.device) -> Profile:
+    on_gpu = device.type == "cuda"
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities) as profiler:
+        for _ in range(_STEPS):
+            step()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    events = torch_internals.raw_events(profiler)
+    durations: dict[str, list[float]] = defaultdict(list)
+    if on_gpu:
+        for event in events:
+            if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+                durations[event.name()].append(event.duration_ns() / 1e9)
+    else:
+        for event in profiler.events() or []:
+            if "::" in event.name:
+                durations[event.name].append(event.self_cpu_time_total / 1e6)
+    kernels = [
+        Kernel(name, -(-len(all_) // _STEPS), round(sum(all_) / _STEPS, 9))
+        for name, all_ in durations.items()
+    ]
+    ops = {event.name() for event in events if event.device_type() == DeviceType.CPU}
+    return Profile(sorted(kernels, key=lambda kernel: -kernel.time), ops)

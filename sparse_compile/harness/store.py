@@ -1,0 +1,100 @@
+"""Records on disk. Each run appends to a file of its own, a line a record, so runs never collide."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from sparse_compile.harness.cases import Case
+from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.records import FORMAT, Machine, Record, Source, Stack
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run set out to measure. It lies beside the run's records until the run is complete."""
+
+    cases: list[Case]
+    rounds: int
+    reuse_caches: bool
+    source: Source
+    stack: Stack
+    format: int = FORMAT
+
+
+def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
+    for path in paths:
+        for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            if not line.strip():
+                continue
+            try:
+                if (found := msgspec.json.decode(line, type=_Versioned).format) > FORMAT:
+                    raise UsageError(
+                        f"{path} holds records of format {found}; upgrade sparse-compile to read them"
+                    )
+                yield msgspec.json.decode(line, type=Record)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                warn(f"skipped the damaged record on line {number} of {path}: {error}")
+
+
+class Run:
+    """One invocation's records."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.stem
+        self._plan = path.with_suffix(".plan")
+        self._lock = FileLock(path.with_suffix(".lock"), blocking=False)  # held while the plan is being run
+
+    @classmethod
+    def new(cls, folder: Path, machine: Machine) -> "Run":
+        return cls(folder / machine.name / f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}.jsonl")
+
+    @classmethod
+    def interrupted(cls, folder: Path, machine: Machine, source: Source, stack: Stack) -> tuple["Run", Plan]:
+        """Takes over the newest unfinished run of this very code, on this machine and stack."""
+        for path in sorted((folder / machine.name).glob("*.plan"), reverse=True):
+            run = cls(path.with_suffix(".jsonl"))
+            try:
+                plan = msgspec.json.decode(path.read_bytes(), type=Plan)
+                if (plan.format, plan.source, plan.stack) == (FORMAT, source, stack):
+                    run._lock.acquire()
+                    run._write(b"\n")  # ends a line that the interruption cut short
+                    return run, plan
+            except (Timeout, msgspec.DecodeError):
+                continue  # still going, or stopped before it had begun
+        raise UsageError(
+            "there is no interrupted run of this code on this machine and stack; run without --resume"
+        )
+
+    def begin(self, plan: Plan) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock.acquire()
+        self._plan.write_bytes(msgspec.json.encode(plan))
+
+    def complete(self) -> None:
+        self._plan.unlink()
+        self._lock.release()
+        Path(self._lock.lock_file).unlink(missing_ok=True)
+
+    def append(self, record: Record) -> None:
+        self._write(msgspec.json.encode(record) + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())

@@ -1,0 +1,105 @@
+"""Every private corner of torch that the harness uses, so that a new release has one file to break."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo.utils
+import torch._inductor.config
+import torch._inductor.utils
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_map_only"]
+
+
+class CompilerCounts(NamedTuple):
+    graphs: int
+    graph_breaks: int
+    recompiles: int
+    cudagraph_skips: int
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    """The tensors within nested tuples, lists, dicts and model outputs."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sparse layouts have none, nor have the wrappers that tracing leaves behind."""
+    return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
+def compiler_counts() -> CompilerCounts:
+    """Since `reset_compiler`."""
+    counters = torch._dynamo.utils.counters
+    frames = {metrics.compile_id for metrics in torch._dynamo.utils.get_compilation_metrics()}
+    return CompilerCounts(
+        counters["stats"]["unique_graphs"],
+        sum(counters["graph_break"].values()),
+        sum(not str(frame).endswith("/0") for frame in frames if frame),  # ids are frame/attempt
+        counters["inductor"]["cudagraph_skips"],
+    )
+
+
+def reset_compiler() -> None:
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    torch._dynamo.utils.clear_compilation_metrics()
+
+
+def cold_caches() -> contextlib.AbstractContextManager[None]:
+    """Empty Inductor and Triton caches, in the worker's own folder."""
+    return torch._inductor.utils.fresh_cache(dir=str(Path.cwd()))
+
+
+def start_compile_pool() -> None:
+    """Until the pool is ready, Inductor builds Triton kernels one by one."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.use_process_pool()
+
+
+def wait_for_compile_pool() -> None:
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.wait_pool_ready()
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Lets Inductor's CUDA graphs read an input where it is, as a graph captured by hand does."""
+    torch._dynamo.mark_static_address(tensor)
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def raw_events(profile: torch.profiler.profile) -> list[Any]:
+    """Far quicker than `profile.events()`, which builds a tree of them."""
+    assert profile.profiler is not None
+    return profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def settings_restored() -> Iterator[None]:
+    """Undoes what a case changes globally. torchao's quantize_, for one, retunes Inductor."""
+    configs: list[Any] = [torch._inductor.config, torch._dynamo.config]
+    saved = [config.get_config_copy() for config in configs]
+    precision, dtype = torch.get_float32_matmul_precision(), torch.get_default_dtype()
+    threads, cudnn = (
+        torch.get_num_threads(),
+        (torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32),
+    )
+    try:
+        yield
+    finally:
+        for config, before in zip(configs, saved, strict=True):
+            for key, value in config.get_config_copy().items():
+                if key in before and value != before[key]:
+                    setattr(config, key, before[key])
+        torch.set_float32_matmul_precision(precision)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = cudnn

@@ -1,0 +1,65 @@
+"""What `Suite.build` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+_DTYPES = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step of work: `model(*inputs)`, then as much of a training step as is asked for."""
+
+    model: Callable[..., Any]
+    inputs: Any  # one argument, or a tuple of them
+    _: KW_ONLY
+
+    # Training. A loss or an optimizer implies backward; with no loss, the output gradient is random.
+    backward: bool = False
+    loss: Callable[[Any], torch.Tensor] | None = None
+    optimizer: torch.optim.Optimizer | None = None
+    max_grad_norm: float | None = None
+    autocast: torch.dtype | None = None
+
+    # The check. The reference is the expected output, or a model that is run eagerly on fp32 inputs and
+    # whose parameters have the same names. The default is `model` itself, in eager mode.
+    reference: torch.Tensor | Callable[..., Any] | None = None
+    tolerance: float | None = None  # of the relative error; the default goes by dtype
+    check_rows: int | None = None  # compare only this much of the batch, along axis 0
+    must_run: str | Sequence[str] | None = None  # regexes of kernels or ops; the default goes by variant name
+
+    # max-autotune.
+    backend: str = "inductor"
+    regions: Sequence[torch.nn.Module] = ()  # repeated blocks, to compile instead of the whole model
+
+    flops: float | None = None  # of the dense equivalent, in a step
+    bytes: float | None = None  # the least that a step must move
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.inputs if isinstance(self.inputs, tuple) else (self.inputs,)
+
+    @property
+    def trains(self) -> bool:
+        return self.backward or self.loss is not None or self.optimizer is not None
+
+
+def parse_dtype(spelling: str) -> torch.dtype:
+    """The dtype behind "bf16", "bfloat16", "torch.half" and the like."""
+    import torch
+
+    word = spelling.strip().lower().removeprefix("torch.")
+    for name, others in _DTYPES.items():
+        if word == name or word in others:
+            return getattr(torch, name)
+    raise ValueError(f"{spelling!r} is not a dtype; use fp16, bf16 or fp32")

@@ -1,0 +1,1 @@
+"""Reads records and presents them. Nothing here measures, or imports torch."""
