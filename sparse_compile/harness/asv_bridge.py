@@ -114,7 +114,9 @@ class Bridge:
                 log.flush()
 
         metrics = {metric.name: metric for metric in METRICS}
-        narrowed = {description["name"]: description for description, _ in asv_files.describe_records(records)}
+        narrowed = {
+            description["name"]: description for description, _ in asv_files.describe_records(records)
+        }
         for name in suites:
             description = narrowed.get(name, suites[name])  # spares the tables a row for each case left out
             asv_files.overlay(results, description, metrics[name.rpartition(".")[2]], records)

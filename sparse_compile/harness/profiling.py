@@ -1,6 +1,8 @@
 """Profiles a step, apart from its timing, and holds the profile against what the variant claims."""
 
+import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,11 +65,19 @@ class Profile:
 def profile(step: Step, device: torch.device) -> Profile:
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    # Left attached, the profiler slows every later launch: of a 300-kernel graph, twentyfold.
+    os.environ["TEARDOWN_CUPTI"] = "1"
     with torch.profiler.profile(activities=activities) as profiler:
         for _ in range(_STEPS):
             step()
         if on_gpu:
             torch.cuda.synchronize()
+
+    for _ in range(
+        5 * on_gpu
+    ):  # another thread detaches it, within some later CUDA call: let that be one of these
+        time.sleep(0.01)
+        torch.cuda.synchronize()
 
     events = torch_internals.raw_events(profiler)
     durations: dict[str, list[float]] = defaultdict(list)

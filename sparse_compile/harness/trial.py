@@ -1,6 +1,7 @@
 """One case inside a worker: build, compile, inspect and check it, then hold it ready for its turns."""
 
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -41,7 +42,12 @@ def warm_up_process(device: torch.device, compiler: bool) -> None:
         if device.type == "cuda":
             torch_internals.wait_for_compile_pool()
         torch_internals.reset_compiler()
+    _settle(device)
+
+
+def _settle(device: torch.device) -> None:
     memory.release(device)
+    gc.freeze()  # what outlives a case is mostly modules, which later collections need not walk again
 
 
 class Trial:
@@ -234,4 +240,4 @@ class Trial:
         self._step = self._timer = None
         torch_internals.reset_compiler()
         self._scope.close()
-        memory.release(self._device)
+        _settle(self._device)

@@ -55,21 +55,21 @@ struct Tile {
   int row, block;  // first row of x, first block of w
 };
 
-// Clusters walk down y in bands of a few tiles' width, so that those running together share operands in L2.
+// Clusters walk down y in bands 4096 features wide, so that those running together share operands in L2.
 struct Schedule {
-  int down, across, band, rank;
+  static constexpr int BAND = 4096 / (64 * TILE_BLOCKS * CLUSTER_N);
+  int down, across, rank;
 
-  DEVICE Schedule(int m, int n, int band)
+  DEVICE Schedule(int m, int n)
       : down((m - 1) / (TILE_M * CLUSTER_M) + 1),
         across((n - 1) / (64 * TILE_BLOCKS * CLUSTER_N) + 1),
-        band(band),
         rank(blockIdx.x % CLUSTER) {}
 
   template <typename Visit>
   DEVICE void for_each_tile(Visit visit) const {
     for (int index = blockIdx.x / CLUSTER; index < down * across; index += gridDim.x / CLUSTER) {
-      int left = index / (band * down) * band, within = index % (band * down);
-      int width = min(band, across - left);
+      int left = index / (BAND * down) * BAND, within = index % (BAND * down);
+      int width = min(BAND, across - left);
       visit(Tile{(within / width * CLUSTER_M + rank % CLUSTER_M) * TILE_M,
                  ((left + within % width) * CLUSTER_N + rank % CLUSTER_N) * TILE_BLOCKS});
     }
@@ -102,7 +102,7 @@ using Sums = float[TILE_M / 2];
 
 DEVICE void multiply_tile(Sums (&sums)[BLOCKS], Ring& ring, int consumer, int thread, int steps) {
   u32 previous = 0;
-#pragma unroll 2
+#pragma unroll 2  // a step's positions must keep their registers while the next step's are loaded
   for (int step = 0; step < steps; ++step, ring.advance()) {
     barrier_wait(ring.full(), ring.parity);
     u32 positions[BLOCKS];
@@ -120,15 +120,14 @@ DEVICE void multiply_tile(Sums (&sums)[BLOCKS], Ring& ring, int consumer, int th
 #pragma unroll
     for (int i = 0; i < BLOCKS; ++i) sparse_mma<1>(sums[i], values(i, 1), rows(1), positions[i], 1);
     mma_commit();
-    mma_wait<LAG>();
-    if (!LAG) previous = ring.empty();
-    if (previous && thread < CLUSTER) barrier_arrive_at(previous, thread);
+
+    // This step's products stay in flight while the stage before is handed back.
+    mma_wait<1>();
+    if (step > 0 && thread < CLUSTER) barrier_arrive_at(previous, thread);
     previous = ring.empty();
   }
-  if (LAG) {
-    mma_wait<0>();
-    if (thread < CLUSTER) barrier_arrive_at(previous, thread);
-  }
+  mma_wait<0>();
+  if (thread < CLUSTER) barrier_arrive_at(previous, thread);
 #pragma unroll
   for (int i = 0; i < BLOCKS; ++i)
 #pragma unroll
@@ -163,10 +162,10 @@ DEVICE void store_block(const Sums& sums, const float (&bias)[2], const TensorMa
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (CONSUMERS + 1), 1)
     sm90_sparse_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y, const char* w,
-                     const u16* bias, int m, int n, int k, int band) {
+                     const u16* bias, int m, int n, int k) {
   extern __shared__ __align__(1024) char shared[];
   Ring ring{u32(__cvta_generic_to_shared(shared))};
-  const Schedule schedule(m, n, band);
+  const Schedule schedule(m, n);
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
   const int steps = (k + 63) / 64;
 

@@ -29,8 +29,6 @@ class Tiling:
     cluster_m: int = 1
     cluster_n: int = 1
     store_rows: int = 64
-    lag: int = 0
-    band: int = 8
 
     @property
     def tile_n(self) -> int:
@@ -55,15 +53,20 @@ class Tiling:
         down = _ceil_div(m, self.tile_m * self.cluster_m)
         return down * _ceil_div(n, self.tile_n * self.cluster_n) * self.cluster
 
+    def cycles(self) -> float:
+        """Roughly what 64 columns of a tile take: the tensor cores' time or L2's, as fitted on an H100."""
+        from_l2 = 128 * self.tile_m / self.cluster_n + 72 * self.tile_n / self.cluster_m
+        return max(self.tile_m * self.tile_n / 64 + self.load_bytes / 350, from_l2 / 42)
+
     def defines(self, dtype: torch.dtype) -> dict[str, object]:
-        fields = {name.upper(): value for name, value in vars(self).items() if name != "band"}
+        fields = {name.upper(): value for name, value in vars(self).items()}
         return {**fields, "ELEMENT": ELEMENTS[dtype], "SHARED_BYTES": self.shared_bytes}
 
 
 TILINGS = (
-    Tiling(tile_m=192, consumers=2, blocks=2, stages=4, cluster_m=2),
+    Tiling(tile_m=192, consumers=2, blocks=2, stages=5, cluster_m=2, store_rows=32),
     Tiling(tile_m=192, consumers=2, blocks=2, stages=4, cluster_n=2),
-    Tiling(tile_m=256, consumers=2, blocks=1, stages=4, cluster_n=2),
+    Tiling(tile_m=256, consumers=2, blocks=1, stages=5, cluster_n=2, store_rows=32),
     Tiling(tile_m=128, consumers=2, blocks=1, stages=7),
     Tiling(tile_m=64, consumers=1, blocks=1, stages=16),
     Tiling(tile_m=16, consumers=1, blocks=1, stages=24, store_rows=16),
@@ -72,13 +75,8 @@ TILINGS = (
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(m: int, n: int, multiprocessors: int) -> Tiling:
-    """The tiling whose waves should end first. A wave waits for the tensor cores or for its loads."""
-
-    def cycles(tiling: Tiling) -> float:
-        waves = _ceil_div(tiling.tiles(m, n), multiprocessors)
-        return waves * (tiling.tile_m * tiling.tile_n / 64 + tiling.load_bytes / 128)
-
-    return min(TILINGS, key=cycles)
+    """The tiling whose last wave of tiles should end first."""
+    return min(TILINGS, key=lambda tiling: _ceil_div(tiling.tiles(m, n), multiprocessors) * tiling.cycles())
 
 
 @functools.cache
@@ -89,9 +87,7 @@ def _multiprocessors(device: int) -> int:
 @functools.cache
 def _load(tiling: Tiling, dtype: torch.dtype, device: int) -> Kernel:
     cubin = jit.cached_cubin(NAME, ARCH, tiling.defines(dtype))
-    return Kernel(
-        cubin, NAME, (None, None, POINTER, POINTER, INT, INT, INT, INT), device, tiling.shared_bytes
-    )
+    return Kernel(cubin, NAME, (None, None, POINTER, POINTER, INT, INT, INT), device, tiling.shared_bytes)
 
 
 def _is_aligned(matrix: torch.Tensor) -> bool:
@@ -130,6 +126,5 @@ def sparse_gemm(
         m,
         n,
         k,
-        tiling.band,
     )
     return y.clone(memory_format=torch.contiguous_format) if n % ROW_ALIGNMENT else y

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from sparse_compile.nn import unfused
@@ -89,6 +90,10 @@ class Sparse24Weight(torch.Tensor):
         return f"Sparse24Weight({tuple(self.shape)}, {self.dtype}, device={self.device}, backend={backend})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if is_fake(
+            self.packed
+        ):  # torch 2.11 keys its compile cache on this pickle, so it must name the layout
+            return Sparse24Weight, (self.packed, self.reads, tuple(self.shape[:-2]))
         values, positions = pattern.compress(_whole(self, "saving").to_dense())
         is_parameter = isinstance(self, torch.nn.Parameter)
         return load_weight, (STORED_FORMAT, values, positions, self.shape[1], is_parameter)
@@ -103,7 +108,7 @@ class Sparse24Weight(torch.Tensor):
         return Sparse24Weight(inner["packed"], reads, size[:-2])
 
     def _stable_hash_for_caching(self) -> str:
-        """What torch.compile's caches key this tensor on."""
+        """What later releases key their compile cache on."""
         return repr((self.reads, self.shape, self.packed.shape, self.device))
 
     @classmethod
