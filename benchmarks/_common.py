@@ -16,8 +16,9 @@ torchao_inference = partial(torchao, needs="torchao.sparsity:semi_sparse_weight"
 torchao_training = partial(
     torchao,
     needs="torchao.sparsity.training:SemiSparseLinear",
-    # It trips an assert of torch's, and where it gets past that, reads cuSPARSELt's layout wrongly.
-    known_failure=r"compressed_A\.dim\(\) == 2|relative error",
+    # It refuses a token count that is no multiple of 128, trips an assert of torch's, and where it gets past
+    # both, takes cuSPARSELt's layout for another.
+    known_failure=r"multiples of 128|compressed_A\.dim\(\) == 2|relative error",
 )
 
 

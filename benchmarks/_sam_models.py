@@ -59,7 +59,7 @@ class SegmentAnythingFast(nn.Module):
         super().__init__()
         install = "pip install git+https://github.com/meta-pytorch/segment-anything-fast"
         modeling = require("segment_anything_fast.modeling", install)
-        # Its own attention kernel has no backward. The variable is read on import, and a worker runs both kinds.
+        # Its attention kernel has no backward. It reads the variable only once, and a worker runs many cases.
         wanted = os.environ.get("SEGMENT_ANYTHING_FAST_USE_FLASH_4") != "0"
         require("segment_anything_fast.flash_4").USE_CUSTOM_KERNEL = wanted and not trains
         # The arguments that its sam_model_registry uses, which has no small size.

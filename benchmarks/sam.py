@@ -1,7 +1,5 @@
 """Segment Anything's image encoder in fp16: 1024x1024 images to 256x64x64 embeddings."""
 
-from collections.abc import Sequence
-
 import torch
 
 import sparse_compile
@@ -11,6 +9,7 @@ from ._common import fp32_copy, linears, mask_, ours, torchao_inference, torchao
 from ._sam_models import ENCODERS, VITS, make_encoder
 
 FULL = ["vit-b", "vit-l", "vit-h"]
+FIRST_LOOK = {"shape": "vit-b", "batch": 1, "encoder": "transformers"}
 SMOKE = [
     Where(shape="tiny", batch=1, mode=["eager", "cudagraph"]),
     Where(shape="tiny", batch=1, encoder="transformers", variant="dense"),
@@ -44,8 +43,13 @@ class _Sam(Suite):
             sparsity = require("torchao.sparsity")
             sparsity.sparsify_(model, sparsity.semi_sparse_weight(), lambda _, name: name in chosen)
 
-        # Batch 1 is for a first look, so it compiles each kind of block once. Batch 8 compiles the whole model.
-        regions: Sequence[torch.nn.Module] = model.blocks() if batch == 1 and shape != "tiny" else ()
+        # Batch 8 compiles the whole model. Batch 1 is a first look, and compiles each kind of block once.
+        # A CPU takes seconds for each kernel, so the smoke test compiles just the MLPs.
+        regions = (
+            []
+            if batch > 1
+            else [block.get_submodule("mlp" if shape == "tiny" else "") for block in model.blocks()]
+        )
         return Workload(
             model, images, backward=trains, reference=reference, tolerance=2e-2, check_rows=1, regions=regions
         )
@@ -62,9 +66,8 @@ class SamInference(_Sam):
     sizes = {
         "smoke": SMOKE,
         "quick": [
-            Where(
-                shape="vit-b", batch=1, encoder="transformers", variant=["dense", "sparse24", "torchao-2:4"]
-            )
+            Where(**FIRST_LOOK, variant=["dense", "sparse24"]),
+            Where(**FIRST_LOOK, variant="torchao-2:4", mode=["eager", "cudagraph"]),
         ],
         "full": FULL,
     }
@@ -79,7 +82,7 @@ class SamTraining(_Sam):
     variants = ["dense", torchao_training("torchao-2:4-mlp"), torchao_training("torchao-2:4")]
     sizes = {
         "smoke": SMOKE,
-        "quick": [Where(shape="vit-b", batch=1, encoder="transformers", variant="dense", mode="cudagraph")],
+        "quick": [Where(**FIRST_LOOK, variant="dense", mode="cudagraph")],
         "full": FULL,
     }
 

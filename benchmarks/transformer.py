@@ -4,16 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sparse_compile.harness import Suite, Variant, Workload, require
+from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
 from ._common import fp32_copy
 
 SMOKE = (2, 16, 32)
-FULL = [(16, 128, 128), (2, 1024, 1024), (1, 1024, 2048), (8, 2048, 2048)]
+QUICK = (2, 1024, 1024)
+FULL = [(16, 128, 128), QUICK, (1, 1024, 2048), (8, 2048, 2048)]
 
 
 class XformersAttention(nn.Module):
-    """Self-attention on xformers' kernel, with the parameters of the nn.MultiheadAttention that it replaces."""
+    """Self-attention on xformers' kernel, with the parameters of the layer that it replaces."""
 
     batch_first = True
 
@@ -43,7 +44,11 @@ class TransformerStep(Suite):
             cuda_only=True,
         ),
     ]
-    sizes = {"smoke": [SMOKE], "quick": [(2, 1024, 1024)], "full": FULL}
+    sizes = {
+        "smoke": [SMOKE],
+        "quick": [Where(shape=QUICK, variant="dense"), Where(shape=QUICK, mode=["eager", "cudagraph"])],
+        "full": FULL,
+    }
     timeout = 1200
 
     def build(self, shape: tuple[int, int, int], variant: str, device: torch.device) -> Workload:
@@ -69,4 +74,6 @@ class TransformerStep(Suite):
             max_grad_norm=10,
             autocast=torch.bfloat16,
             reference=reference,
+            # The other shapes compile the whole step, loss and optimizer included.
+            regions={SMOKE: [model.layers[-1]], QUICK: [model]}.get(shape, []),
         )

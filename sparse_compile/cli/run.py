@@ -58,17 +58,11 @@ def _measure(
 
 def _publish(project: Project, config: Path, source: Source) -> None:
     if source.commit is None:
-        _say(
-            "This tree has no git history, so there is no asv history, comparison or site. Commit it for those."
-        )
+        _say("This tree has no git history, so asv cannot file the results, compare them or make a site.")
         return
     if source.changes:
-        _say(
-            f"The tree has uncommitted changes: the records say so, and are not filed under {source.commit[:8]}."
-        )
-        if not any(
-            not record.source.changes for record in read_records(project.record_files(), lambda _: None)
-        ):
+        _say(f"These records are marked as of uncommitted changes, and not filed under {source.commit[:8]}.")
+        if all(record.source.changes for record in read_records(project.record_files(), lambda _: None)):
             _say("The site shows commits, and none has been measured yet.")
             return
     command = [sys.executable, "-m", "asv", "publish", "--no-pull", "--config", str(config)]

@@ -93,19 +93,16 @@ class Bridge:
         results: Results,
         rounds: int,
     ) -> None:
-        """Measures the cases that asv has selected of `suites`, once a round whatever the number of metrics."""
+        """Measures the cases that asv has selected of `suites`, once a round for all the metrics."""
         entries = self._selected(benchmarks, suites)
         self.session.check_compiler(entries)
         source = Source(commit, results.date // 1000) if commit else self.project.working_source()
         layout, records = self.layout(commit), self._records[commit]
-        options = {
-            "reuse_caches": _setting("REUSE_CACHES", ["0", "1"]) == "1",
-            "save": self._saves and bool(commit),
-        }
+        reuse_caches, save = _setting("REUSE_CACHES", ["0", "1"]) == "1", self._saves and commit is not None
         for _ in range(rounds):
             self._rounds[commit] += 1
             for record in self.session.measure(
-                entries, layout, source, self._run, self._rounds[commit], **options
+                entries, layout, source, self._run, self._rounds[commit], reuse_caches=reuse_caches, save=save
             ):
                 records.append(record)
                 detail = "; ".join(record.notes) if record.state is State.OK else record.reason

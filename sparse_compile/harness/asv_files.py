@@ -46,7 +46,7 @@ def _series(case: Case) -> str:
 
 
 def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[tuple[Description, Metric]]:
-    """One asv benchmark for each suite and metric. Takes cases, oldest first, with whether each is on a GPU."""
+    """One asv benchmark for each suite and metric. Takes (case, is on a GPU), oldest first."""
     suites: dict[str, list[tuple[Case, bool]]] = defaultdict(list)
     for case, on_gpu in cases:
         suites[case.suite].append((case, on_gpu))
@@ -128,9 +128,7 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
     try:
         results.load_data(str(folder))
     except util.UserError:
-        warn(
-            f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt from the records"
-        )
+        warn(f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt")
     for description, metric in describe_records(records):
         overlay(results, description, metric, records)
     results.save(str(staging))

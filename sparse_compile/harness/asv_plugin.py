@@ -1,4 +1,4 @@
-"""The asv plugin: `"plugins": [".sparse_compile.harness.asv_plugin"]`, `"environment_type": "sparse-compile"`.
+"""The module that asv.conf.json names under `plugins`.
 
 Stock asv starts a process for each metric of each case, and keeps nothing but numbers. So the plugin takes
 over three things, for suites only: describing the machine, discovery, and running. It also brings asv's files

@@ -48,7 +48,7 @@ def output_gradients(output: Any) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def only_rows(gradients: Sequence[torch.Tensor], rows: int | None) -> Iterator[None]:
-    """Zeroes the output gradient beyond `rows`, so that the whole batch gives the slice's weight gradients."""
+    """Zeroes the output gradient beyond `rows`, so that the weights get the slice's gradients."""
     rest = [] if rows is None else [(gradient[rows:], gradient[rows:].clone()) for gradient in gradients]
     for part, _ in rest:
         part.zero_()
@@ -103,7 +103,7 @@ def expected_values(workload: Workload, gradients: Sequence[torch.Tensor], devic
     """The reference's results. Gradients that it does not give are taken from the workload in eager mode."""
     reference, expected = workload.reference, {}
     if isinstance(reference, torch.Tensor):
-        expected = _sliced(values(Result(reference)), workload.check_rows)
+        expected = _sliced(values(Result(reference.clone())), workload.check_rows)
     elif reference is not None:
         expected = _run_in_fp32(reference, workload, gradients)
 

@@ -35,7 +35,7 @@ def _is_installed(requirement: str) -> bool:
 
 
 def commit_roots(repo: Repo, commit: str, subdir: str, cache: Path, timeout: float) -> list[Path]:
-    """The import roots of a commit: installed, without its dependencies, if it is a package; else checked out."""
+    """A commit's import roots. It is checked out and, if it is a package, installed without dependencies."""
     folder = cache / commit
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ peak of memory stays with the one that it belongs to.
 import contextlib
 import itertools
 import re
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ TURNS = 4
 MAX_SEATS = 8
 _SEATED_SHARE = 0.25  # of the device's memory: past it, those who wait are timed before another is built
 _WARM_UP_SECONDS = 600
-_CLOCK_DROP = 0.9
+_CLOCK_DROP = 0.85  # of the median; under its power cap a card's clock wanders by less
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,8 @@ class Contender:
     def _gpu_notes(self, clocks: tuple[int, ...]) -> Iterator[str]:
         if not clocks:
             yield "clocks and other processes were not watched: NVML does not answer"
-        elif min(clocks) < _CLOCK_DROP * max(clocks):
-            yield f"the GPU's clock moved between {min(clocks)} and {max(clocks)} MHz"
+        elif min(clocks) < _CLOCK_DROP * statistics.median(clocks):
+            yield f"the GPU's clock dropped from {max(clocks)} to {min(clocks)} MHz"
         if any(turn.throttled for turn in self._turns):
             yield "the GPU was slowed by heat or by its power brake"
         if self._crowded:
@@ -180,7 +181,7 @@ class Contender:
             cold_l2=turns[0].cold_l2,
             clocks=tuple(turn.clock for turn in turns if turn.clock),
             turns_with=tuple(
-                rival.entry.case.variant for rival in rivals if rival is not self and not rival.fault
+                rival.entry.case.variant for rival in rivals if rival is not self and rival._turns
             ),
         )
         notes = self._gpu_notes(timing.clocks) if round_.host.device == "cuda" else ()

@@ -1,4 +1,4 @@
-"""Decides where a measuring process imports from: the project from one tree, the harness and suites from today.
+"""Makes a process import the project from one tree, and the harness and the suites from today's.
 
 It is loaded by path, before any `sparse_compile` is, and so imports only the standard library. As a script,
 `isolation.py LAYOUT SCRIPT [ARGUMENT...]` runs a script under that rule.

@@ -20,7 +20,7 @@ def in_use(device: torch.device) -> int:
     """As requested: the GPU allocator's rounding depends on what earlier cases left behind."""
     if device.type == "cuda":
         return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
-    # The CPU allocator keeps no total. A tensor subclass holds its data in plain tensors, which are found too.
+    # The CPU allocator keeps no total. A tensor subclass holds its data in plain tensors, found here too.
     return footprint((t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)), device)
 
 

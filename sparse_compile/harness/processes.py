@@ -63,7 +63,7 @@ class ForkServer:
 
 
 class Worker:
-    """Calls methods of `worker.Service` in another process. Whatever goes amiss there is raised as a Fault."""
+    """Calls methods of `worker.Service` in another process. What goes amiss there is raised as a Fault."""
 
     def __init__(self, server: ForkServer, pid: int, connection: Any, log: Path) -> None:
         self._server, self._pid, self._connection, self._log = server, pid, connection, log

@@ -1,4 +1,4 @@
-"""What every command that measures goes through: one fork server, the host it found, and one run's records."""
+"""What every command that measures goes through: one fork server, and the host that it found."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

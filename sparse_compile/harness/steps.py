@@ -36,7 +36,8 @@ def trained_leaves(workload: Workload) -> dict[str, torch.Tensor]:
     """Includes what only the optimizer knows of, as when the model is a plain function."""
     leaves = leaves_of(workload.model, workload.arguments)
     named = set(map(id, leaves.values()))
-    return leaves | {f"parameter {i}": p for i, p in enumerate(optimized(workload)) if id(p) not in named}
+    others = (p for p in optimized(workload) if p.requires_grad and id(p) not in named)
+    return leaves | {f"parameter {i}": parameter for i, parameter in enumerate(others)}
 
 
 def optimized(workload: Workload) -> list[torch.Tensor]:
@@ -83,12 +84,12 @@ class Program:
     def _compile(self) -> None:
         workload = self._workload
         options: dict[str, Any] = {"backend": workload.backend, "mode": "max-autotune", "dynamic": False}
-        for region in workload.regions:
-            region.compile(**options)
+        for region in workload.regions:  # Module.compile would skip the classes of torch.nn
+            region.forward = torch.compile(region.forward, **options)
         if not workload.regions:
             self._model = torch.compile(self._model, **options)
-        self._loss = self._loss and torch.compile(self._loss, **options)
-        self._update = self._update and torch.compile(self._update, **options)
+            self._loss = self._loss and torch.compile(self._loss, **options)
+            self._update = self._update and torch.compile(self._update, **options)
         for tensor in tensors(workload.arguments):
             torch_internals.mark_static(tensor)
 

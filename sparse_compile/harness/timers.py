@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,8 +14,7 @@ from sparse_compile.harness.messages import Turn
 
 SAMPLES = 4  # in a turn
 SAMPLE_SECONDS = 0.025
-_GPU_WARM_UP_SAMPLES = 8  # discarded: the card needs that long to settle at the clock that it can sustain
-_FITS_L2 = 1.5  # data of up to this many L2s would still be partly cached from one step to the next
+_GPU_WARM_UP_SECONDS = 0.2  # the card needs that long to settle at the clock that it can sustain
 _QUEUE_DEPTH = 512  # launches; with more in flight the host waits for the GPU
 
 Work = Callable[[], object]
@@ -27,19 +27,32 @@ def _host_seconds(work: Work, number: int) -> float:
     return (time.perf_counter() - start) / number
 
 
+def stays_in_l2(held_bytes: int, output_bytes: int, device: torch.device) -> bool:
+    """Whether a step would find part of its data in L2, left there by the step before.
+
+    Replacement is not strictly by age, so data of several L2s gets hits, unless a large output sweeps it.
+    """
+    if device.type != "cuda":
+        return False
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+    return held_bytes + output_bytes < (4 if output_bytes < l2_bytes / 8 else 1.5) * l2_bytes
+
+
 class CpuTimer:
     def __init__(self, step: Work) -> None:
         self._step = step
-        self._number = 0
+        self._number = 0  # steps in a sample
+        self._sample_seconds = 0.0
 
     def _measure(self, number: int) -> float:
         return _host_seconds(self._step, number)
 
-    def _calibrate(self) -> int:
+    def _calibrate(self) -> None:
         number = 1
         while (seconds := self._measure(number)) * number < SAMPLE_SECONDS / 2:
             number *= 2
-        return max(1, round(SAMPLE_SECONDS / seconds))
+        self._number = max(1, round(SAMPLE_SECONDS / seconds))
+        self._sample_seconds = self._number * seconds
 
     def _samples(self) -> Turn:
         _, *samples = [self._measure(self._number) for _ in range(1 + SAMPLES)]
@@ -48,7 +61,8 @@ class CpuTimer:
     def turn(self) -> Turn:
         gc.disable()
         try:
-            self._number = self._number or self._calibrate()
+            if not self._number:
+                self._calibrate()
             return self._samples()
         finally:
             gc.enable()
@@ -57,17 +71,17 @@ class CpuTimer:
 class GpuTimer(CpuTimer):
     """Times an unbroken stream of steps by CUDA events: the slower of the GPU and the host sets the pace.
 
-    Where the data would stay in L2, a large read evicts it before each step, and the reads' own time, taken in
-    the same turn, is subtracted. Reading leaves no dirty lines for the step to write back. The reads also hide
-    the host's time, so that is then the floor.
+    For a cold L2, a large read evicts the data before each step, and the reads' own time, taken in the same
+    turn, is subtracted. Reading leaves no dirty lines for the step to write back. The reads also hide the
+    host's time, so that is then the floor.
     """
 
-    def __init__(self, step: Work, data_bytes: int, launches: int) -> None:
+    def __init__(self, step: Work, cold_l2: bool, launches: int) -> None:
         super().__init__(step)
         self._host_number = max(1, min(64, _QUEUE_DEPTH // max(launches, 1)))
-        l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-        self._cold = data_bytes < _FITS_L2 * l2_bytes
-        if self._cold:
+        self._cold = cold_l2
+        if cold_l2:
+            l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
             self._filler = torch.rand(4 * l2_bytes // 16384, 4096, device="cuda", dtype=torch.float32)
             self._sink = self._filler.amax(1)
 
@@ -100,7 +114,8 @@ class GpuTimer(CpuTimer):
 
     def _samples(self) -> Turn:
         work = self._cold_step if self._cold else self._step
-        samples, reading = self._stream(work, self._number, _GPU_WARM_UP_SAMPLES + SAMPLES)
+        discarded = math.ceil(_GPU_WARM_UP_SECONDS / self._sample_seconds)
+        samples, reading = self._stream(work, self._number, discarded + SAMPLES)
         samples = samples[-SAMPLES:]
         if self._cold:
             eviction = statistics.median(self._stream(self._evict, max(self._number // 2, 16), 4)[0][1:])

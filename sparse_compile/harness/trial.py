@@ -17,7 +17,7 @@ from sparse_compile.harness.messages import Fault, Progress, Turn
 from sparse_compile.harness.records import Compilation, Inspection
 from sparse_compile.harness.steps import WARM_UP_STEPS, Program, Result, Step
 from sparse_compile.harness.suite import require
-from sparse_compile.harness.timers import CpuTimer, GpuTimer
+from sparse_compile.harness.timers import CpuTimer, GpuTimer, stays_in_l2
 from sparse_compile.harness.torch_internals import tensors
 from sparse_compile.harness.workload import Workload
 
@@ -38,7 +38,7 @@ def warm_up_process(device: torch.device, compiler: bool) -> None:
 
     profiling.profile(small_step, device)
     if compiler:
-        small_step(torch.compile(tiny_model))
+        small_step(torch.compile(tiny_model, mode="max-autotune-no-cudagraphs"))
         if device.type == "cuda":
             torch_internals.wait_for_compile_pool()
         torch_internals.reset_compiler()
@@ -110,7 +110,7 @@ class Trial:
         memory.release(device)
         initial = [parameter.detach().clone() for parameter in steps.optimized(workload)]
         for_check = memory.footprint([*expected.values(), *initial], device)
-        data_bytes = memory.in_use(device) - not_ours - for_check + output_bytes
+        cold_l2 = stays_in_l2(memory.in_use(device) - not_ours - for_check, output_bytes, device)
 
         program = Program(workload, case.mode, device)
         self._step = step = program.step(gradients, whole=True)
@@ -143,9 +143,7 @@ class Trial:
             )
         if complaint := verdict.complaint or profile.broken_promise(case.variant, workload.must_run):
             raise Wrong(complaint)
-        self._timer = (
-            GpuTimer(step, data_bytes, profile.launches) if device.type == "cuda" else CpuTimer(step)
-        )
+        self._timer = GpuTimer(step, cold_l2, profile.launches) if device.type == "cuda" else CpuTimer(step)
         self._counts_before_timing = torch_internals.compiler_counts()
 
     def _warm_up(
@@ -162,12 +160,11 @@ class Trial:
 
         with self._phase("compile"):
             advance(WARM_UP_STEPS)
-        with self._phase("build"):
-            start = time.perf_counter()
-            advance(1)
-            compile_time = self._spent["compile"] - WARM_UP_STEPS * (time.perf_counter() - start)
-            if follows_loss := workload.optimizer is not None and workload.loss is not None:
-                advance(LOSS_STEPS - WARM_UP_STEPS)
+        start = time.perf_counter()
+        advance(1)
+        compile_time = self._spent["compile"] - WARM_UP_STEPS * (time.perf_counter() - start)
+        if follows_loss := workload.optimizer is not None and workload.loss is not None:
+            advance(LOSS_STEPS - WARM_UP_STEPS)
 
         compilation = None
         if mode is Mode.MAX_AUTOTUNE:
@@ -205,7 +202,7 @@ class Trial:
         if compilation and not compilation.compiled:
             self._notes.append("nothing was compiled")
         if compilation and compilation.regional:
-            self._notes.append("compiled block by block")
+            self._notes.append("regional: only parts of the step were compiled")
         if mode is not Mode.EAGER and self._device.type == "cuda":
             if not profile.graphed:
                 self._notes.append("ran without CUDA graphs")

@@ -40,7 +40,7 @@ class Workload:
 
     # max-autotune.
     backend: str = "inductor"
-    regions: Sequence[torch.nn.Module] = ()  # repeated blocks, to compile instead of the whole model
+    regions: Sequence[torch.nn.Module] = ()  # parts of the model: if given, nothing else is compiled
 
     flops: float | None = None  # of the dense equivalent, in a step
     bytes: float | None = None  # the least that a step must move

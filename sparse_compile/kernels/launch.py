@@ -29,7 +29,7 @@ primary_context = functools.cache(PrimaryContext)
 
 
 class Kernel:
-    """A kernel loaded on one GPU. `signature` has a ctypes type for each argument, or None for a tensor map."""
+    """A kernel loaded on one GPU. `signature` has each argument's ctypes type, or None for a tensor map."""
 
     def __init__(
         self, cubin: bytes, name: str, signature: Sequence[type | None], device: int, shared_bytes: int

@@ -75,7 +75,8 @@ def _warn_if_slow(weights: list[Sparse24Weight]) -> None:
             reason = BACKENDS["cusparselt"].obstacle(device, dtype)
             message = f"2:4 weights use the reference back end, which is not accelerated: {reason}"
         elif backend == "cusparselt" and is_hopper:
-            message = f"2:4 weights use cuSPARSELt, not the faster kernel: {BACKENDS['sm90'].obstacle(device, dtype)}"
+            reason = BACKENDS["sm90"].obstacle(device, dtype)
+            message = f"2:4 weights use cuSPARSELt, not the faster kernel for this card: {reason}"
         else:
             continue
         warnings.warn(message, NotAcceleratedWarning, stacklevel=3)

@@ -104,7 +104,11 @@ def markdown_table(table: Sequence[Fields]) -> str:
     columns = [
         name for name in _columns(table) if any(fields.get(name) not in (None, "") for fields in table)
     ]
-    lines = [columns, ["---"] * len(columns), *([fields.get(name) for name in columns] for fields in table)]
+    lines: list[Sequence[object]] = [
+        columns,
+        ["---"] * len(columns),
+        *([fields.get(name) for name in columns] for fields in table),
+    ]
     return "".join(f"| {' | '.join(map(_markdown_text, line))} |\n" for line in lines)
 
 
@@ -122,7 +126,7 @@ def csv_table(table: Sequence[Fields]) -> str:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     columns, out = _columns(table), io.StringIO()
-    lines = [columns, *([fields.get(name) for name in columns] for fields in table)]
+    lines: list[Sequence[object]] = [columns, *([fields.get(name) for name in columns] for fields in table)]
     csv.writer(out).writerows(map(text, line) for line in lines)
     return out.getvalue()
 
