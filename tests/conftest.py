@@ -1,5 +1,18 @@
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from datetime import UTC, datetime
+
 import pytest
 import torch
+
+from sparse_compile.cli import main
+from sparse_compile.harness.cases import Case, Mode
+from sparse_compile.harness.records import Inspection, Machine, Record, Source, Stack, State, Timing
+from sparse_compile.harness.store import read_records
+from sparse_compile.ops.backends import BACKENDS
 
 GPU = pytest.mark.gpu
 
@@ -43,9 +56,95 @@ class Target:
     ]
 )
 def target(request):
-    from sparse_compile.ops.backends import BACKENDS
-
     target = Target(*request.param)
     if obstacle := BACKENDS[target.backend].obstacle(target.device, target.dtype):
         pytest.skip(obstacle)
     return target
+
+
+class Scratch:
+    """A user's repository, driven through the real commands."""
+
+    def __init__(self, path, git=True):
+        self.path, self.python = path, sys.executable
+        # One thread: tests run side by side, and OpenMP spins badly when it has to share cores.
+        self.env = {**os.environ, "OMP_NUM_THREADS": "1", "SPARSE_COMPILE_DEVICE": "cpu"}
+        assert main(["init", str(path)]) == 0
+        (path / "benchmarks/mlp.py").unlink()
+        self.write({".gitignore": "__pycache__/\n*.egg-info/\n*.log\n"})
+        if git:
+            self.git("init", "-q", "-b", "main")
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).write_text(textwrap.dedent(text))
+
+    def suite(self, text, name="toy"):
+        imports = "import os, time, torch\nfrom sparse_compile.harness import *\n"
+        self.write({f"benchmarks/{name}.py": imports + textwrap.dedent(text)})
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=self.path, text=True).strip()
+
+    def commit(self, files=()):
+        self.write(dict(files))
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", "Change")
+        return self.git("rev-parse", "HEAD")
+
+    def start(self, module, *arguments, **env):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [self.python, "-m", module, *arguments]
+        return subprocess.Popen(command, cwd=self.path, env={**self.env, **env}, text=True, **pipes)
+
+    def _run(self, module, arguments, status, env):
+        process = self.start(module, *arguments, **env)
+        out, err = process.communicate(timeout=600)
+        assert process.returncode == status, out + err
+        return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def cli(self, *arguments, status=0, **env):
+        return self._run("sparse_compile", arguments, status, env)
+
+    def asv(self, *arguments, status=0, **env):
+        done = self._run("asv", arguments, status, env)
+        return done.stdout + done.stderr
+
+    def records(self):
+        return list(read_records(sorted(self.path.glob(".asv/results/records/*/*.jsonl")), warnings.warn))
+
+
+@pytest.fixture(scope="session")
+def new_scratch(tmp_path_factory):
+    return lambda **options: Scratch(tmp_path_factory.mktemp("scratch"), **options)
+
+
+@pytest.fixture
+def scratch(new_scratch):
+    return new_scratch()
+
+
+@pytest.fixture(scope="session")
+def make_record():
+    """Made-up records, for the code that only reads them."""
+
+    def make(variant="dense", time=1e-3, state=State.OK, run="a", second=0, **fields):
+        case = Case("toy.Toy", 1, "4x8", (), variant, Mode.EAGER, "dense", None, {"M": 4, "K": 8})
+        seen = Inspection(1e-4, 1e-3, (1.0,), True, 2**20, False, (), None, None, 2e9, None)
+        measured = {"timing": Timing((time,) * 4, 10, (), False, (), ()), "inspection": seen}
+        return Record(
+            case=case,
+            state=state,
+            source=Source("a" * 40, 0),
+            machine=Machine("box", "Linux", "x86_64", "Some CPU", 2, None),
+            stack=Stack("3.11", {"torch": "2.13.0"}),
+            run=run,
+            round=1,
+            finished=datetime(2026, 1, 1, second=second, tzinfo=UTC),
+            **(measured if state is State.OK else {}),
+            **fields,
+        )
+
+    return make

@@ -1,0 +1,55 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparse_compile.ops import pattern
+
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
+
+from benchmarks import _common, _sam_models  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def bundled(new_scratch):
+    repo = new_scratch(git=False)
+    shutil.copytree(ROOT / "benchmarks", repo.path / "benchmarks", dirs_exist_ok=True)
+    return lambda *arguments: json.loads(repo.cli("run", "--format", "json", *arguments).stdout)["cases"]
+
+
+def test_every_suite_passes_its_check_at_smoke_size(bundled):
+    pytest.importorskip("transformers")
+    cases = bundled("--device", "cpu", "--mode", "eager")
+    passed = {(case["suite"], case["variant"]) for case in cases if case["state"] == "ok"}
+    assert {suite for suite, _ in passed} == {case["suite"] for case in cases}
+    assert passed >= {("linear.LinearInference", "sparse24"), ("sam.SamInference", "sparse24-mlp")}
+    (step,) = (case for case in cases if case["loss_before"])
+    assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(("size", "compiled"), [("smoke", 6), ("quick", 3), ("full", 6)])
+def test_each_size_has_every_suite(bundled, size, compiled):
+    cases = bundled("--list", "--size", size)
+    assert len({case["suite"] for case in cases}) == 6
+    assert len({case["suite"] for case in cases if case["mode"] == "max-autotune"}) == compiled
+
+
+def test_masks_are_2_4_in_both_directions_and_half_full():
+    matrix = _common.mask_(torch.ones(64, 128))
+    assert pattern.violation(matrix) is pattern.violation(matrix.t()) is None
+    assert matrix.mean() == 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("vit-b", 89_670_912), ("vit-l", 308_278_272), ("vit-h", 637_026_048)]
+)
+def test_the_encoders_have_sams_parameter_counts(name, count):
+    pytest.importorskip("transformers")
+    encoder = _sam_models.make_encoder(
+        "transformers", _sam_models.VITS[name], torch.device("meta"), trains=False
+    )
+    assert sum(parameter.numel() for parameter in encoder.parameters()) == count
