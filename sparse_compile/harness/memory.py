@@ -24,18 +24,21 @@ def in_use(device: torch.device) -> int:
     return footprint((t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)), device)
 
 
-def _idle_in_graph_pools() -> int:
-    """A replay allocates nothing: its intermediates live in a private pool, which nothing else can use."""
-    segments = [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0)]
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
+def watch(device: torch.device) -> None:
+    """Call after the first step, which compiles and autotunes, and before those that record CUDA graphs."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
 
 
 def peak(step: Step, leaves: list[torch.Tensor], device: torch.device) -> int:
-    """The most that is in use during one more step."""
+    """The most that a steady step has in use.
+
+    A replay allocates nothing, so what it holds in its graph's private pool is seen while the graph is
+    recorded. The pool's size would not do: Inductor autotunes within it, and leaves its scratch there.
+    """
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
         step()
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] + _idle_in_graph_pools()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"]
 
     for leaf in leaves:  # the profiler sees a tensor freed only if it saw it allocated
         leaf.grad = None

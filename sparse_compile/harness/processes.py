@@ -1,7 +1,10 @@
 """The parent's end of the fork server and of its workers."""
 
+import importlib.util
+import os
 import signal
 import subprocess
+import sys
 import tempfile
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
@@ -16,6 +19,14 @@ from sparse_compile.harness.records import State
 _LOG_TAIL = 3000
 
 
+def _environment(scratch: Path) -> dict[str, str]:
+    """Where torch has no bytecode and Python may write none, the workers share some in the scratch folder."""
+    torch = importlib.util.find_spec("torch")
+    if sys.dont_write_bytecode and torch and torch.cached and not Path(torch.cached).exists():
+        return {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    return dict(os.environ)
+
+
 class ForkServer:
     def __init__(self, python: str) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="sparse-compile-"))
@@ -24,6 +35,7 @@ class ForkServer:
         self._process = subprocess.Popen(
             [python, "-P", "-u", HARNESS / "forkserver.py", str(theirs.fileno()), self._scratch],
             pass_fds=[theirs.fileno()],
+            env=_environment(self._scratch),
             stdin=subprocess.DEVNULL,
             stdout=self._errors,
             stderr=self._errors,

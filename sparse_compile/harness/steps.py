@@ -1,7 +1,8 @@
 """Turns a workload into a callable step, in each of the three modes."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,20 +79,36 @@ class Program:
         self._leaves = trained_leaves(workload)
         self._model, self._loss = workload.model, workload.loss
         self._update = _update_function(workload)
+        self._forwards = [region.forward for region in workload.regions]
         if mode is Mode.MAX_AUTOTUNE:
-            self._compile()
+            compiler = functools.partial(self._compiler, mode="max-autotune")
+            self._install(compiler(workload.model), map(compiler, self._forwards))
+            if not workload.regions:
+                self._loss = self._loss and compiler(self._loss)
+                self._update = self._update and compiler(self._update)
+            for tensor in tensors(workload.arguments):
+                torch_internals.mark_static(tensor)
 
-    def _compile(self) -> None:
-        workload = self._workload
-        options: dict[str, Any] = {"backend": workload.backend, "mode": "max-autotune", "dynamic": False}
-        for region in workload.regions:  # Module.compile would skip the classes of torch.nn
-            region.forward = torch.compile(region.forward, **options)
-        if not workload.regions:
-            self._model = torch.compile(self._model, **options)
-            self._loss = self._loss and torch.compile(self._loss, **options)
-            self._update = self._update and torch.compile(self._update, **options)
-        for tensor in tensors(workload.arguments):
-            torch_internals.mark_static(tensor)
+    def _compiler(self, function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+        return torch.compile(function, backend=self._workload.backend, dynamic=False, **settings)
+
+    def _install(self, model: Callable[..., Any], forwards: Iterable[Callable[..., Any]]) -> None:
+        for region, forward in zip(self._workload.regions, forwards, strict=True):
+            region.forward = forward  # Module.compile would skip the classes of torch.nn
+        if not self._workload.regions:
+            self._model = model
+
+    @contextlib.contextmanager
+    def untuned(self) -> Iterator[None]:
+        """For a compile that is checked and never timed: max-autotune, less its search for launch sizes."""
+        timed = self._model, [region.forward for region in self._workload.regions]
+        if self._mode is Mode.MAX_AUTOTUNE:
+            compiler = functools.partial(
+                self._compiler, options={"max_autotune": True, "triton.cudagraphs": True}
+            )
+            self._install(compiler(self._workload.model), map(compiler, self._forwards))
+        yield
+        self._install(*timed)
 
     def forward(self) -> Callable[[], Any]:
         model, arguments, dtype = self._model, self._workload.arguments, self._workload.autocast

@@ -159,7 +159,9 @@ class Trial:
             self._synchronize()
 
         with self._phase("compile"):
-            advance(WARM_UP_STEPS)
+            advance(1)
+            memory.watch(self._device)
+            advance(WARM_UP_STEPS - 1)
         start = time.perf_counter()
         advance(1)
         compile_time = self._spent["compile"] - WARM_UP_STEPS * (time.perf_counter() - start)
@@ -186,7 +188,10 @@ class Trial:
     ) -> Iterator[Result]:
         """A result of the very step that is timed, unless dropout, a loss or an update is in the way."""
         assert self._step is not None
-        with steps.without_dropout(workload.model) as drops, check.only_rows(gradients, workload.check_rows):
+        with contextlib.ExitStack() as scope:
+            scope.enter_context(check.only_rows(gradients, workload.check_rows))
+            if drops := scope.enter_context(steps.without_dropout(workload.model)):
+                scope.enter_context(program.untuned())
             step = self._step
             if drops or workload.loss is not None or workload.optimizer is not None:
                 step = program.step(gradients, whole=False)

@@ -68,11 +68,11 @@ def test_time_is_of_one_step(measured):
     assert all(0.01 <= host < 0.05 for host in timing.host_samples)
 
 
-def test_memory_counts_temporaries_in_every_mode_and_not_the_reference(measured):
+def test_memory_counts_temporaries_in_every_mode_and_not_the_reference_or_the_autotuner(measured):
     eager = measured["chain", "eager"]
     assert eager.inspection.peak_memory == pytest.approx(12 * MIB, rel=0.01)
-    for record in of(measured, "chain"):  # a graph's pool grows in segments of 20 MiB
-        assert 8 * MIB <= record.inspection.peak_memory <= 32 * MIB
+    for record in of(measured, "chain"):  # the compiler may fuse one temporary away
+        assert 8 * MIB <= record.inspection.peak_memory <= 12.1 * MIB
 
 
 def test_the_fingerprint_is_the_same_in_every_mode(measured):
