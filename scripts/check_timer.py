@@ -7,10 +7,11 @@ The harness uses CUDA events, takes turns, and evicts L2 by reading. This uses t
 stretch, and keeps L2 cold by rotating through copies of the layer.
 """
 
+import functools
 import json
 import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,38 +21,53 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.linear import LinearInference
 
+Call = Callable[[], object]
 
-def make_call(case: dict) -> Callable[[], object]:
+
+def layer_call(case: dict) -> Call:
     shape = case["M"], case["K"], case["N"]
     workload = LinearInference().build(shape, case["variant"], torch.device("cuda"), case["dtype"])
-    model, x = workload.model, workload.inputs
-    for _ in range(3):
-        model(x)
-    if case["mode"] == "eager":
-        return lambda: model(x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = model(x)
-    return lambda operands=(model, x, y): graph.replay()
+    return functools.partial(workload.model, workload.inputs)
 
 
-def wall_time(calls: list[Callable[[], object]], repeats: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
+def wall_time(calls: list[Call], graphed: bool) -> float:
+    """Seconds a call, with the calls in a loop or all in one graph."""
+
+    def each() -> None:
         for call in calls:
             call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats / len(calls)
+
+    each()
+    if graphed:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            each()
+
+    def stretch(repeats: int) -> float:
+        def run() -> None:
+            for _ in range(repeats):
+                graph.replay() if graphed else each()
+            torch.cuda.synchronize()
+
+        torch.cuda.synchronize()
+        return timeit.timeit(run, number=1) / repeats
+
+    repeats = max(1, round(0.2 / stretch(10)))
+    return statistics.median([stretch(repeats) for _ in range(4)][1:]) / len(calls)
 
 
 @torch.no_grad()
 def independent_time(case: dict) -> float:
-    dense_bytes = 2 * (case["M"] * case["K"] + case["K"] * case["N"] + case["M"] * case["N"])
-    copies = 1 + 8 * torch.cuda.get_device_properties(0).L2_cache_size // dense_bytes
-    calls = [make_call(case) for _ in range(copies)]
-    repeats = max(1, round(0.25 / wall_time(calls, 5) / copies))
-    return statistics.median([wall_time(calls, repeats) for _ in range(4)][1:])
+    m, k, n = case["M"], case["K"], case["N"]
+    graphed, call = case["mode"] == "cudagraph", layer_call(case)
+    if m > 64:  # the data sweeps L2 by itself
+        return wall_time([call], graphed)
+    copies = 1 + 4 * torch.cuda.get_device_properties(0).L2_cache_size // (k * n)
+    cold = wall_time([layer_call(case) for _ in range(copies)], graphed)
+    if not graphed:
+        return cold
+    # The harness replays one call at a time. Rotating through dozens of graphs is slow in itself, so the
+    # copies share a graph, and what a replay of its own costs a call is measured on one warm layer.
+    return cold + wall_time([call], graphed) - wall_time([call] * copies, graphed)
 
 
 def main(path: str) -> int:

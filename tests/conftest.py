@@ -130,7 +130,7 @@ def scratch(new_scratch):
 def make_record():
     """Made-up records, for the code that only reads them."""
 
-    def make(variant="dense", time=1e-3, state=State.OK, run="a", second=0, **fields):
+    def make(variant="dense", time=1e-3, state=State.OK, run="a", round=1, second=0, **fields):
         case = Case("toy.Toy", 1, "4x8", (), variant, Mode.EAGER, "dense", None, {"M": 4, "K": 8})
         seen = Inspection(1e-4, 1e-3, (1.0,), True, 2**20, False, (), None, None, 2e9, None)
         measured = {"timing": Timing((time,) * 4, 10, (), False, (), ()), "inspection": seen}
@@ -141,7 +141,7 @@ def make_record():
             machine=Machine("box", "Linux", "x86_64", "Some CPU", 2, None),
             stack=Stack("3.11", {"torch": "2.13.0"}),
             run=run,
-            round=1,
+            round=round,
             finished=datetime(2026, 1, 1, second=second, tzinfo=UTC),
             **(measured if state is State.OK else {}),
             **fields,

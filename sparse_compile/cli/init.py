@@ -8,6 +8,7 @@ from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import CONFIG_NAMES
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_IGNORE_ALL = "*\n!.gitignore\n"
 
 
 def main(args: argparse.Namespace) -> int:
@@ -20,18 +21,20 @@ def main(args: argparse.Namespace) -> int:
             needed = json.dumps({key: settings[key] for key in ("plugins", "environment_type")})[1:-1]
             raise UsageError(f"{name} exists already, so nothing was written; for suites it needs {needed}")
 
+    settings["project"] = folder.resolve().name
     files = {
-        "asv.conf.json": json.dumps({**settings, "project": folder.resolve().name}, indent=2) + "\n",
         "benchmarks/__init__.py": "",
         "benchmarks/mlp.py": (_TEMPLATES / "mlp.py").read_text(),
-        ".asv/.gitignore": "*\n!.gitignore\n",
-        "html/.gitignore": "*\n!.gitignore\n",
+        ".asv/.gitignore": _IGNORE_ALL,
     }
-    if any((folder / "html").glob("[!.]*")):  # publishing empties the site's folder, so it must be ours
-        files["asv.conf.json"] = files["asv.conf.json"].replace(
-            '"html_dir": "html"', '"html_dir": ".asv/html"'
-        )
-        del files["html/.gitignore"]
+    # Publishing empties the site's folder, and setuptools takes an html/ beside a package for a second one.
+    is_flat_package = (folder / "pyproject.toml").exists() and not (folder / "src").is_dir()
+    if is_flat_package or any((folder / "html").glob("[!.]*")):
+        settings["html_dir"] = ".asv/html"
+    else:
+        files["html/.gitignore"] = _IGNORE_ALL
+    files["asv.conf.json"] = json.dumps(settings, indent=2) + "\n"
+
     for name, text in files.items():
         if (path := folder / name).exists():
             print(f"kept  {name}")

@@ -48,7 +48,14 @@ def _measure(
     with display.bar:
         for number, part in todo.items():
             for record in session.measure(
-                part, layout, plan.source, run, number, reuse_caches=plan.reuse_caches, on_start=display.start
+                part,
+                layout,
+                plan.source,
+                run,
+                number,
+                reuse_caches=plan.reuse_caches,
+                read_source=project.working_source,
+                on_start=display.start,
             ):
                 records.append(record)
                 display.finish(record)
@@ -115,7 +122,7 @@ def main(args: argparse.Namespace) -> int:
     _show(table, args.format)
     states = ", ".join(f"{count} {state}" for state, count in Counter(row.state for row in table).items())
     _say(f"\n{states}, in {time.monotonic() - started:.0f} s. Records: {os.path.relpath(run.path)}")
-    _publish(project, config, source)
+    _publish(project, config, records[-1].source)
 
     if any(row.record.fails_run for row in table):
         return 1

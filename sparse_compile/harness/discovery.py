@@ -131,8 +131,13 @@ def _module_recipes(module: ModuleType) -> Iterator[Recipe]:
     """A suite is a public subclass that the module defines and that has a `build`."""
     for name, value in list(vars(module).items()):
         is_ours = inspect.isclass(value) and issubclass(value, Suite) and value.__module__ == module.__name__
-        if is_ours and not name.startswith("_") and value.build is not Suite.build:
-            yield from _recipes(".".join([*module.__name__.split(".")[1:], name]), value)
+        if not is_ours or name.startswith("_"):
+            continue
+        full_name = ".".join([*module.__name__.split(".")[1:], name])
+        if value.build is not Suite.build:
+            yield from _recipes(full_name, value)
+        elif value.shapes and value.variants and not value.__subclasses__():
+            raise UsageError(f"{full_name} has no `build` method")
 
 
 def _modules(name: str, folder: Path) -> Iterator[ModuleType]:

@@ -141,7 +141,8 @@ def latest_rounds(records: Iterable[Record]) -> dict[Case, list[Record]]:
     """For each case, its rounds in the last run that measured it."""
     rounds: dict[Case, list[Record]] = {}
     for record in sorted(records, key=lambda record: record.finished):
-        same_run = [earlier for earlier in rounds.get(record.case, []) if earlier.run == record.run]
+        # A record that was copied into results/ is read twice.
+        same_run = [r for r in rounds.get(record.case, []) if r.run == record.run and r.round != record.round]
         rounds[record.case] = [*same_run, record]
     return rounds
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sparse_compile.harness import contest
@@ -63,12 +64,19 @@ class Session:
         *,
         reuse_caches: bool = False,
         save: bool = True,
+        read_source: Callable[[], Source] | None = None,
         on_start: Callable[[Case], None] = lambda case: None,
     ) -> Iterator[Record]:
-        """Round `number` of a run. Each record is on disk before it is yielded."""
+        """Round `number` of a run. Each record is on disk before it is yielded.
+
+        Give `read_source` for a tree that someone may edit meanwhile: from then on, it is not `source`.
+        """
         self._server.preload("torch._inductor.compile_fx", "torch.profiler")
         round_ = contest.Round(run.name, number, source, layout, self.host, reuse_caches)
         for record in contest.measure(entries, self._server, round_, on_start):
+            if read_source and record.cost.total and read_source() != round_.source:
+                source = replace(source, changes="edited during the run")
+            record = replace(record, source=source)
             if save:
                 run.append(record)
             yield record

@@ -117,7 +117,7 @@ def _markdown(rows: Sequence[Row]) -> str:
         f"### {_markdown_text(suite)}\n\n{markdown_table([_readable(row) for row in group])}"
         for suite, group in itertools.groupby(rows, lambda row: row.case.suite)
     ]
-    return "\n".join([f"{_markdown_text(provenance(rows[0].record))}\n", *sections])
+    return "\n".join([f"{_markdown_text(provenance(rows[-1].record))}\n", *sections])
 
 
 def csv_table(table: Sequence[Fields]) -> str:

@@ -51,7 +51,7 @@ def print_rows(console: Console, rows: Sequence[Row]) -> None:
         return f"{row.case.suite}: {', '.join([row.case.shape, *parameters])}"
 
     footnotes: dict[str, int] = {}
-    console.print(Text(provenance(rows[0].record) + "\n"), soft_wrap=True)
+    console.print(Text(provenance(rows[-1].record) + "\n"), soft_wrap=True)
     for title, group in itertools.groupby(rows, heading):
         console.print(Text(title, "bold"), soft_wrap=True)
         console.print(_table(list(group), footnotes), "")

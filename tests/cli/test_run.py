@@ -23,6 +23,7 @@ class Toy(Suite):
             time.sleep(600)
         return Workload(torch.sin, torch.randn(shape))
 """
+NO_BUILD = "from sparse_compile.harness import Suite" + TOY.replace("def build", "def biuld")
 EAGER = ("run", "--device", "cpu", "--mode", "eager")
 
 
@@ -49,9 +50,10 @@ def test_init_then_run_gives_a_table_and_a_site(scratch):
     assert "exists already" in scratch.cli("init", status=2).stderr
 
 
-def test_init_keeps_publishing_away_from_the_users_own_html_folder(scratch):
+@pytest.mark.parametrize("obstacle", ["html/precious.html", "pyproject.toml"])
+def test_init_keeps_the_site_out_of_html_where_that_would_do_harm(scratch, obstacle):
     (scratch.path / "asv.conf.json").unlink()
-    scratch.write({"html/precious.html": ""})
+    scratch.write({obstacle: ""})
     scratch.cli("init")
     assert json.loads((scratch.path / "asv.conf.json").read_text())["html_dir"] == ".asv/html"
 
@@ -86,6 +88,7 @@ def test_list_measures_nothing(toy):
             {"CXX": "no-such-c++"},
             "needs a C++ compiler, and no-such-c++ was not found",
         ),
+        ([], {"benchmarks/toy.py": NO_BUILD}, {}, "toy.Toy has no `build` method"),
         ([], {"asv.conf.json": "{"}, {}, "cannot read asv.conf.json"),
         (["--resume"], {}, {}, "there is no interrupted run"),
     ],
@@ -118,6 +121,14 @@ def test_uncommitted_changes_are_marked_and_never_filed_under_the_commit(toy):
     assert "with uncommitted changes" in toy.cli(*EAGER).stdout
     assert all(record.source.changes for record in toy.records())
     assert "No results found" in toy.asv("compare", "HEAD", "HEAD", status=1)
+
+
+def test_an_edit_during_the_run_is_marked_from_then_on(toy):
+    edit = f"if shape == 8: open({str(toy.path / 'mylib/__init__.py')!r}, 'w').write('edited = 1')"
+    toy.suite(TOY.replace("        return Workload", f"        {edit}\n        return Workload"))
+    toy.commit()
+    toy.cli(*EAGER)
+    assert [record.source.changes for record in toy.records()] == [None, "edited during the run"]
 
 
 def test_what_counts_as_a_change(toy):

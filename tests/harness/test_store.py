@@ -30,9 +30,9 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 
 def test_a_later_run_replaces_an_earlier_one_and_one_bad_round_decides(make_record):
-    old, good = make_record(run="a", second=0), make_record(run="b", second=2)
+    old, good = make_record(run="a", second=0), make_record(run="b", round=2, second=2)
     bad = make_record(run="b", second=1, state=State.WRONG)
-    assert latest_rounds([good, old, bad]) == {old.case: [bad, good]}
+    assert latest_rounds([good, old, bad, good]) == {old.case: [bad, good]}
     assert decisive([good, bad, good]) is bad
 
 
