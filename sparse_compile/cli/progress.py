@@ -26,8 +26,8 @@ class Forecast:
             self.learn(record)
 
     def learn(self, record: Record) -> None:
-        self._last[record.case] = record.cost.total
         if record.state is State.OK:
+            self._last[record.case] = record.cost.total
             self._alike.setdefault((record.case.suite, record.case.mode), []).append(record.cost.total)
 
     def seconds(self, cases: Iterable[Case]) -> float:

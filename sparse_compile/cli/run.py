@@ -39,7 +39,10 @@ def _measure(
 ) -> list[Record]:
     """Does what is left of the plan, and returns all the run's records."""
     host, layout = session.host, project.layout()
-    past = [r for r in read_records(project.record_files(), _say) if r.machine == host.machine]
+    # Other machines' records are a first guess at a case's duration. This one's come last, and prevail.
+    stored = read_records(project.record_files(), _say)
+    alike = (record for record in stored if bool(record.machine.gpu) == bool(host.machine.gpu))
+    past = sorted(alike, key=lambda record: (record.machine == host.machine, record.finished))
     records = [record for record in past if record.run == run.name]
     done = {(record.round, record.case) for record in records}
     todo = {n: [entry for entry in entries if (n, entry.case) not in done] for n in range(1, plan.rounds + 1)}

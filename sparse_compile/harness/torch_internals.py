@@ -54,6 +54,19 @@ def cold_caches() -> contextlib.AbstractContextManager[None]:
     return torch._inductor.utils.fresh_cache(dir=str(Path.cwd()))
 
 
+def share_assembler_with_pool() -> None:
+    """Call before Triton is first used.
+
+    Inductor's pool assembles with the ptxas that torch ships. The main process switches to it only after
+    Triton has put another one's version into its cache keys. So it misses all that the pool has built, and
+    compiles every autotuning candidate again, one by one.
+    """
+    from torch._inductor.runtime import compile_tasks
+
+    if choose := getattr(compile_tasks, "_set_triton_ptxas_path", None):
+        choose()
+
+
 def start_compile_pool() -> None:
     """Until the pool is ready, Inductor builds Triton kernels one by one."""
     from torch._inductor.async_compile import AsyncCompile

@@ -26,6 +26,7 @@ LOSS_STEPS = 20
 
 def warm_up_process(device: torch.device, compiler: bool) -> None:
     """Pays what a process pays once, so that no case's figures depend on its being the first."""
+    torch_internals.share_assembler_with_pool()
     if compiler and device.type == "cuda":
         torch_internals.start_compile_pool()
 
