@@ -85,6 +85,21 @@ class Sparse24Weight(torch.Tensor):
         dense = rows[view.first_row :]
         return (dense.t() if view.transposed else dense).expand(self.shape)
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise _refusal("assigning to .data")  # torch would accept it, and leave the packed bytes in use
+
+    def share_memory_(self) -> Sparse24Weight:
+        self.packed.share_memory_()  # this tensor's own storage has no data
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
+
     def __repr__(self) -> str:  # type: ignore[override]
         backend = "reference (not accelerated)" if self.backend == "reference" else self.backend
         return f"Sparse24Weight({tuple(self.shape)}, {self.dtype}, device={self.device}, backend={backend})"
@@ -167,6 +182,7 @@ def _is_plain_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     return (
         isinstance(weight, Sparse24Weight)
         and not weight.reads.transposed
+        and not weight.requires_grad  # the op would silently give it no gradient
         and (bias is None or bias.shape == (weight.reads.rows,))
         and not torch.is_autocast_enabled(x.device.type)
     )

@@ -56,6 +56,8 @@ def test_wrong_inputs_raise_as_they_would_in_a_dense_layer(target, layer):
 def test_other_ops_are_refused_rather_than_run_dense(layer):
     with pytest.raises(NotImplementedError, match=r"aten\.mul.*densify_"):
         layer.weight * 2
+    with pytest.raises(NotImplementedError, match=r"assigning to \.data"):
+        layer.weight.data = layer.weight.to_dense()
 
 
 def test_copies_are_independent(target, layer):
@@ -110,3 +112,17 @@ def test_stored_format_1_keeps_its_meaning():
     assert load_weight(1, *stored).to_dense().tolist() == [[0, 1, 0, 2, 3]]
     with pytest.raises(ValueError, match="stored in format 2; upgrade"):
         load_weight(2, *stored)
+
+
+def test_shared_memory_holds_the_packed_bytes():
+    layer = sparsify_(nn.Linear(16, 8), prune=True, backend="reference")
+    before = layer.weight.to_dense()
+    assert layer.share_memory().weight.is_shared()
+    assert torch.equal(layer.weight.to_dense(), before)
+
+
+def test_training_a_packed_weight_is_refused_rather_than_skipped():
+    layer = sparsify_(nn.Linear(16, 8), prune=True, backend="reference").requires_grad_()
+    layer(torch.randn(3, 16)).sum().backward()
+    with pytest.raises(NotImplementedError, match="densify_"):
+        torch.optim.SGD(layer.parameters(), 0.1).step()
