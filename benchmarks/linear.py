@@ -6,11 +6,9 @@ from torch import nn
 import sparse_compile
 from sparse_compile.harness import Suite, Unsupported, Variant, Where, Workload, parse_dtype, require
 
-from ._common import fp32_copy, mask_, ours, torchao, torchao_inference
+from ._common import DINO_VIT_L, LINEAR_SMOKE, fp32_copy, mask_, ours, torchao, torchao_inference
 
-SMOKE = (64, 128, 256)
 LLAMA3_8B = [(16, 4096, 4096), (16, 4096, 1024), (16, 4096, 14336), (16, 14336, 4096)]
-DINO_VIT_L = [(13008, 1024, 4096), (13008, 4096, 1024)]
 SAM_VIT_B = [
     (32768, 3072, 768),
     *((32768, 768, n) for n in (2304, 3072, 768)),
@@ -53,7 +51,7 @@ _FP8_PACKING = "torchao.quantization.quantize_.workflows:Float8PackingFormat.SPA
 
 
 class LinearInference(Suite):
-    shapes = [SMOKE, *FULL]
+    shapes = [LINEAR_SMOKE, *FULL]
     shape_names = ("M", "K", "N")
     parameters = {"dtype": ["fp16", "bf16"]}
     variants = [
@@ -65,7 +63,7 @@ class LinearInference(Suite):
         torchao("torchao-fp8-2:4", needs=_FP8_PACKING, install="pip install 'torchao>=0.16,<0.19'"),
     ]
     sizes = {
-        "smoke": [Where(shape=SMOKE, dtype="bf16")],
+        "smoke": [Where(shape=LINEAR_SMOKE, dtype="bf16")],
         "quick": [
             Where(
                 shape=[(13008, 1024, 4096), (16, 4096, 14336)],

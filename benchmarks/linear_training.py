@@ -5,21 +5,18 @@ from torch import nn
 
 from sparse_compile.harness import Suite, Where, Workload, require
 
-from ._common import fp32_copy, mask_, torchao_training
-
-SMOKE = (64, 128, 256)
-DINO_VIT_L = [(13008, 1024, 4096), (13008, 4096, 1024)]
+from ._common import DINO_VIT_L, LINEAR_SMOKE, fp32_copy, mask_, torchao_training
 
 
 class _Training(Suite):
-    shapes = [SMOKE, *DINO_VIT_L]
+    shapes = [LINEAR_SMOKE, *DINO_VIT_L]
     shape_names = ("M", "K", "N")
 
 
 class LinearTraining(_Training):
     variants = ["dense", torchao_training("torchao-2:4-weight"), torchao_training("torchao-2:4-input")]
     sizes = {
-        "smoke": [SMOKE],
+        "smoke": [LINEAR_SMOKE],
         "quick": [Where(shape=DINO_VIT_L[0], variant="dense", mode="cudagraph")],
         "full": DINO_VIT_L,
     }
@@ -45,7 +42,7 @@ class Pruning(_Training):
     parameters = {"operand": ["weight", "input"]}
     variants = ["copy", torchao_training("torchao-2:4")]
     sizes = {
-        "smoke": [Where(shape=SMOKE, operand="weight")],
+        "smoke": [Where(shape=LINEAR_SMOKE, operand="weight")],
         "quick": [Where(shape=DINO_VIT_L[0], operand="weight", variant="copy", mode="cudagraph")],
         "full": DINO_VIT_L,
     }
