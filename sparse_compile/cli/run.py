@@ -72,7 +72,8 @@ def _publish(project: Project, config: Path, source: Source) -> None:
         return
     if source.changes:
         _say(f"These records are marked as of uncommitted changes, and not filed under {source.commit[:8]}.")
-        if all(record.source.changes for record in read_records(project.record_files(), lambda _: None)):
+        stored = read_records(project.record_files(), lambda _: None)
+        if not any(record.source.is_clean_commit for record in stored):
             _say("The site shows commits, and none has been measured yet.")
             return
     command = [sys.executable, "-m", "asv", "publish", "--no-pull", "--config", str(config)]
@@ -123,7 +124,9 @@ def main(args: argparse.Namespace) -> int:
 
     table = rows(records, plan.cases)
     _show(table, args.format)
-    states = ", ".join(f"{count} {state}" for state, count in Counter(row.state for row in table).items())
+    states = ", ".join(
+        f"{count} {state}" for state, count in Counter(row.record.outcome for row in table).items()
+    )
     _say(f"\n{states}, in {time.monotonic() - started:.0f} s. Records: {os.path.relpath(run.path)}")
     _publish(project, config, records[-1].source)
 

@@ -17,7 +17,6 @@ from sparse_compile.harness import asv_files, checkouts
 from sparse_compile.harness.cases import Entry, Size, select
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.isolation import Layout
-from sparse_compile.harness.metrics import METRICS
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record, Source, State
 from sparse_compile.harness.session import Session
@@ -76,7 +75,7 @@ class Bridge:
         )
         self._entries = select(catalog, size, [], []) if catalog else []
         described = asv_files.describe((entry.case, session.host.device == "cuda") for entry in self._entries)
-        return [description for description, _ in described] + session.ask(layout, "plain_benchmarks")
+        return [*described, *session.ask(layout, "plain_benchmarks")]
 
     def _selected(self, benchmarks: Benchmarks, suites: dict[str, Any]) -> list[Entry]:
         chosen = set()
@@ -106,17 +105,13 @@ class Bridge:
             ):
                 records.append(record)
                 detail = "; ".join(record.notes) if record.state is State.OK else record.reason
-                state = f"{record.state} (known)" if record.known else record.state
-                log.info(f"{record.case}: {state}: {detail}".removesuffix(": "))
+                log.info(f"{record.case}: {record.outcome}: {detail}".removesuffix(": "))
                 log.flush()
 
-        metrics = {metric.name: metric for metric in METRICS}
-        narrowed = {
-            description["name"]: description for description, _ in asv_files.describe_records(records)
-        }
+        narrowed = {description["name"]: description for description in asv_files.describe_records(records)}
         for name in suites:
             description = narrowed.get(name, suites[name])  # spares the tables a row for each case left out
-            asv_files.overlay(results, description, metrics[name.rpartition(".")[2]], records)
+            asv_files.overlay(results, description, records)
             log.step()
             log.info(name, reserve_space=True)
             runner.log_benchmark_result(results, description)

@@ -45,7 +45,7 @@ def _series(case: Case) -> str:
     return "-".join([str(case.version), *(axis for axis, _ in case.parameters)])
 
 
-def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[tuple[Description, Metric]]:
+def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[Description]:
     """One asv benchmark for each suite and metric. Takes (case, is on a GPU), oldest first."""
     suites: dict[str, list[tuple[Case, bool]]] = defaultdict(list)
     for case, on_gpu in cases:
@@ -57,7 +57,7 @@ def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[tuple[Description, 
                 c for c, on_gpu in members if _series(c) == _series(newest) and metric.applies(c, on_gpu)
             ]
             if current:
-                description = {
+                yield {
                     "name": f"{suite}.{metric.name}",
                     "suite": suite,
                     "suite_version": newest.version,
@@ -69,7 +69,6 @@ def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[tuple[Description, 
                     "code": f"# {metric.name} of the suite {suite}",
                     "rounds": 1,
                 }
-                yield description, metric
 
 
 def _cell(metric: Metric, rounds: list[Record]) -> _Cell:
@@ -79,9 +78,10 @@ def _cell(metric: Metric, rounds: list[Record]) -> _Cell:
     return _Cell() if record.state in (State.OK, State.UNSUPPORTED) else _Cell(None)
 
 
-def overlay(results: Results, description: Description, metric: Metric, records: Iterable[Record]) -> None:
+def overlay(results: Results, description: Description, records: Iterable[Record]) -> None:
     """Puts the cases' latest rounds into `results`. Every other case keeps the value that it has there."""
     name, grid = description["name"], description["params"]
+    (metric,) = (metric for metric in METRICS if name.endswith(f".{metric.name}"))
     cells: dict[tuple[str, ...], _Cell] = {}
     if name in results.get_result_keys({name: description}):
         old = results.get_result_params(name)
@@ -110,7 +110,7 @@ def overlay(results: Results, description: Description, metric: Metric, records:
     results.add_result({**description, "params": grid}, outcome, started_at=started, record_samples=True)
 
 
-def describe_records(records: Iterable[Record]) -> list[tuple[Description, Metric]]:
+def describe_records(records: Iterable[Record]) -> list[Description]:
     ordered = sorted(records, key=lambda record: record.finished)
     return list(describe((record.case, record.machine.gpu is not None) for record in ordered))
 
@@ -129,8 +129,8 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
         results.load_data(str(folder))
     except util.UserError:
         warn(f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt")
-    for description, metric in describe_records(records):
-        overlay(results, description, metric, records)
+    for description in describe_records(records):
+        overlay(results, description, records)
     results.save(str(staging))
 
 
@@ -139,7 +139,7 @@ def _write_index(records: list[Record], folder: Path, staging: Path) -> None:
         index = util.load_json(folder / "benchmarks.json", Benchmarks.api_version)
     except (OSError, util.UserError):
         index = {}
-    for description, _ in describe_records(records):
+    for description in describe_records(records):
         if index.get(description["name"], {}).get("suite_version", 0) <= description["suite_version"]:
             index[description["name"]] = description
     util.write_json(staging / "benchmarks.json", index, Benchmarks.api_version)
@@ -148,7 +148,7 @@ def _write_index(records: list[Record], folder: Path, staging: Path) -> None:
 def sync(project: Project, warn: Warn) -> None:
     """Files every record of a clean commit. Each file is replaced whole or not at all."""
     everything = read_records(project.record_files(), warn)
-    records = [record for record in everything if record.source.commit and not record.source.changes]
+    records = [record for record in everything if record.source.is_clean_commit]
     if not records:
         return
     files: dict[tuple[str, str | None, str], list[Record]] = defaultdict(list)

@@ -128,11 +128,10 @@ class Contender:
         self._timing += self._spent - before
 
     def leave(self) -> None:
-        """A worker is trusted with another case only if this one raised nothing unforeseen."""
         self._call("finish")
         if self._worker is None:
             return
-        if self.fault is None or self.fault.state in (State.UNSUPPORTED, State.WRONG):
+        if self.fault is None or self.fault.spares_worker:
             self._pool.give_back(self._worker)
         else:
             self._worker.stop()

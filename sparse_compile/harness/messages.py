@@ -12,6 +12,11 @@ class Fault(Exception):
         super().__init__(state, reason, traceback)
         self.state, self.reason, self.traceback = state, reason, traceback
 
+    @property
+    def spares_worker(self) -> bool:
+        """A worker is trusted with another case only if this one raised nothing unforeseen."""
+        return self.state in (State.UNSUPPORTED, State.WRONG)
+
 
 @dataclass(frozen=True)
 class Host:

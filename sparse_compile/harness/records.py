@@ -50,6 +50,11 @@ class Source:
     committed: int | None  # the commit's date, in Unix seconds
     changes: str | None = None  # a digest of what differs from the commit; None if nothing does
 
+    @property
+    def is_clean_commit(self) -> bool:
+        """Only then are its records filed in asv's history."""
+        return self.commit is not None and self.changes is None
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -131,6 +136,10 @@ class Record:
     round: int
     finished: datetime
     cost: Cost = Cost()
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.state} (known)" if self.known else self.state
 
     @property
     def fails_run(self) -> bool:

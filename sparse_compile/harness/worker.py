@@ -90,9 +90,7 @@ class Service:
         except (Exception, SystemExit) as error:
             fault = _fault(error)
         progress = self._trial.progress(fault, host.imported_versions())
-        if (
-            fault.state in (State.UNSUPPORTED, State.WRONG) if fault else ends
-        ):  # or else this worker is done for
+        if fault.spares_worker if fault else ends:
             self._trial.close()
         return progress
 

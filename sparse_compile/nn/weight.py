@@ -105,9 +105,8 @@ class Sparse24Weight(torch.Tensor):
         return f"Sparse24Weight({tuple(self.shape)}, {self.dtype}, device={self.device}, backend={backend})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        if is_fake(
-            self.packed
-        ):  # torch 2.11 keys its compile cache on this pickle, so it must name the layout
+        # torch 2.11 keys its compile cache on a fake tensor's pickle, which must therefore name the layout.
+        if is_fake(self.packed):
             return Sparse24Weight, (self.packed, self.reads, tuple(self.shape[:-2]))
         values, positions = pattern.compress(_whole(self, "saving").to_dense())
         is_parameter = isinstance(self, torch.nn.Parameter)

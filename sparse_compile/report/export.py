@@ -73,7 +73,7 @@ def _readable(row: Row) -> Fields:
         "loss, 20 steps": " to ".join(map(units.digits, losses)) if losses else "",
         "correct": row.correct,
         "contiguous": seen.contiguous if seen else None,
-        "state": row.state,
+        "state": row.record.outcome,
         "remarks": row.remark,
     }
     hidden = ("suite", "shape") if row.case.dimensions else ("suite",)

@@ -37,10 +37,6 @@ class Row:
         return {State.OK: True, State.WRONG: False}.get(self.record.state)
 
     @property
-    def state(self) -> str:
-        return f"{self.record.state} (known)" if self.record.known else self.record.state
-
-    @property
     def remark(self) -> str:
         return self.record.reason or "; ".join(self.notes)
 

@@ -36,7 +36,7 @@ def _table(rows: Sequence[Row], footnotes: dict[str, int]) -> Table:
             Text(case.variant + ("*" if case.peer else "")),
             *figures,
             units.seconds(row.compile_time),
-            Text(row.state + mark),
+            Text(record.outcome + mark),
             style="red" if record.fails_run else None if record.state is State.OK else "dim",
         )
         previous = case.mode
