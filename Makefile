@@ -17,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev,torchao,transformers]"
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev,bitsandbytes,torchao,transformers]"
 	touch $@
