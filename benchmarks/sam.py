@@ -19,6 +19,7 @@ SMOKE = [
 class _Sam(Suite):
     shapes = list(VITS)
     parameters = {"batch": [1, 8], "encoder": list(ENCODERS)}
+    imports = ["transformers.models.sam.modeling_sam"]
     timeout = 3600
 
     def _workload(

@@ -30,6 +30,16 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """How a turn is taken."""
+
+    samples: int = 4
+    sample_seconds: float = 0.025
+    lead_samples: float = 1  # the steps that go untimed at first, in samples
+    warms_gpu: bool = True  # off if a rival has kept it under load until now
+
+
+@dataclass(frozen=True)
 class Turn:
     samples: list[float]
     host_samples: list[float]

@@ -66,6 +66,16 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Break:
+    """Where Dynamo had to end a graph."""
+
+    file: str
+    line: int
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Compilation:
     backend: str
     regional: bool
@@ -73,6 +83,9 @@ class Compilation:
     time: float | None  # None when caches were reused
     graph_breaks: int
     recompiles: int
+    breaks: tuple[Break, ...] = ()
+    recompile_reasons: tuple[str, ...] = ()
+    cudagraph_skips: tuple[str, ...] = ()  # the reasons
 
 
 @dataclass(frozen=True)
@@ -134,6 +147,7 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)  # of what the worker had imported
     run: str
     round: int
+    duel: str | None = None  # shared with the other side's record, if the two were timed in turns
     finished: datetime
     cost: Cost = Cost()
 

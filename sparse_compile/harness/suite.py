@@ -43,6 +43,7 @@ class Suite:
     parameters: Mapping[str, Sequence[Any]] = {}  # further axes, passed to `build` by keyword
     shape_names: Sequence[str] = ()  # a name for each number of a shape: the columns of exported tables
     sizes: Mapping[str, Sequence[Any]] = {}  # size -> shapes or `Where`s; a size left out has every case
+    imports: Sequence[str] = ()  # slow modules that `build` uses: workers import them side by side
     timeout: float = 600  # seconds a case
     version: int = 1  # raise it when the workload changes meaning: earlier results stop being compared
 

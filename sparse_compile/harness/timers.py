@@ -10,10 +10,8 @@ from collections.abc import Callable
 import torch
 
 from sparse_compile.harness import nvml
-from sparse_compile.harness.messages import Turn
+from sparse_compile.harness.messages import Pace, Turn
 
-SAMPLES = 4  # in a turn
-SAMPLE_SECONDS = 0.025
 _GPU_WARM_UP_SECONDS = 0.2  # the card needs that long to settle at the clock that it can sustain
 _QUEUE_DEPTH = 512  # launches; with more in flight the host waits for the GPU
 
@@ -42,28 +40,28 @@ class CpuTimer:
     def __init__(self, step: Work) -> None:
         self._step = step
         self._number = 0  # steps in a sample
-        self._sample_seconds = 0.0
+        self._step_seconds = 0.0
 
     def _measure(self, number: int) -> float:
         return _host_seconds(self._step, number)
 
-    def _calibrate(self) -> None:
+    def _calibrate(self, sample_seconds: float) -> None:
         number = 1
-        while (seconds := self._measure(number)) * number < SAMPLE_SECONDS / 2:
+        while (seconds := self._measure(number)) * number < sample_seconds / 2:
             number *= 2
-        self._number = max(1, round(SAMPLE_SECONDS / seconds))
-        self._sample_seconds = self._number * seconds
+        self._number, self._step_seconds = max(1, round(sample_seconds / seconds)), seconds
 
-    def _samples(self) -> Turn:
-        _, *samples = [self._measure(self._number) for _ in range(1 + SAMPLES)]
+    def _samples(self, pace: Pace) -> Turn:
+        self._measure(math.ceil(pace.lead_samples * self._number))
+        samples = [self._measure(self._number) for _ in range(pace.samples)]
         return Turn(samples, [], self._number, cold_l2=False)
 
-    def turn(self) -> Turn:
+    def turn(self, pace: Pace = Pace()) -> Turn:
         gc.disable()
         try:
             if not self._number:
-                self._calibrate()
-            return self._samples()
+                self._calibrate(pace.sample_seconds)
+            return self._samples(pace)
         finally:
             gc.enable()
 
@@ -92,8 +90,12 @@ class GpuTimer(CpuTimer):
         self._evict()
         self._step()
 
-    def _stream(self, work: Work, number: int, samples: int) -> tuple[list[float], nvml.Reading]:
+    def _stream(
+        self, work: Work, number: int, samples: int, lead: int = 0
+    ) -> tuple[list[float], nvml.Reading]:
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+        for _ in range(lead):
+            work()
         marks[0].record()
         for mark in marks[1:]:
             for _ in range(number):
@@ -112,14 +114,15 @@ class GpuTimer(CpuTimer):
         torch.cuda.synchronize()
         return seconds
 
-    def _samples(self) -> Turn:
+    def _samples(self, pace: Pace) -> Turn:
         work = self._cold_step if self._cold else self._step
-        discarded = math.ceil(_GPU_WARM_UP_SECONDS / self._sample_seconds)
-        samples, reading = self._stream(work, self._number, discarded + SAMPLES)
-        samples = samples[-SAMPLES:]
+        lead = (
+            _GPU_WARM_UP_SECONDS / self._step_seconds if pace.warms_gpu else pace.lead_samples * self._number
+        )
+        samples, reading = self._stream(work, self._number, pace.samples, math.ceil(lead))
         if self._cold:
             eviction = statistics.median(self._stream(self._evict, max(self._number // 2, 16), 4)[0][1:])
-        host = [self._host_sample() for _ in range(SAMPLES)]
+        host = [self._host_sample() for _ in range(pace.samples)]
         if self._cold:
             samples = [max(sample - eviction, floor) for sample, floor in zip(samples, host, strict=True)]
         return Turn(samples, host, self._number, self._cold, *reading)

@@ -1,6 +1,8 @@
 """Every private corner of torch that the harness uses, so that a new release has one file to break."""
 
 import contextlib
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +43,74 @@ def compiler_counts() -> CompilerCounts:
         sum(not str(frame).endswith("/0") for frame in frames if frame),  # ids are frame/attempt
         counters["inductor"]["cudagraph_skips"],
     )
+
+
+_LOGGERS = (
+    "torch._dynamo.symbolic_convert.__graph_breaks",
+    "torch._dynamo.convert_frame.__graph_breaks",
+    "torch._inductor.cudagraph_utils.__cudagraphs",
+)
+
+
+class CompilerLog(logging.Handler):
+    """Why graphs broke and why CUDA graphs were skipped, which torch tells only its loggers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.breaks: dict[tuple[str, int], str] = {}  # the reason, by file and line
+        self.skips: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if found := re.search(r"in user code at (.+):(\d+)\nGraph Break Reason: (.*)", text, re.DOTALL):
+            headline = re.search(r"(.+)\n +Explanation: ", found[3])
+            reason = headline[1] if headline else found[3].strip().partition("\n")[0]
+            self.breaks.setdefault((found[1], int(found[2])), reason.strip())
+        elif record.levelno >= logging.WARNING:
+            self.skips.append(" ".join(text.split()))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        loggers = [logging.getLogger(name) for name in _LOGGERS]
+        saved = [(logger.level, logger.propagate) for logger in loggers]
+        for logger in loggers:
+            logger.addHandler(self)
+            logger.setLevel(logging.DEBUG if logger.name.endswith("breaks") else logging.WARNING)
+            logger.propagate = False
+        try:
+            yield
+        finally:
+            for logger, (level, propagate) in zip(loggers, saved, strict=True):
+                logger.removeHandler(self)
+                logger.setLevel(level)
+                logger.propagate = propagate
+
+
+def failed_guards() -> list[tuple[str, str]]:
+    """The function and the reason of each recompile since `reset_compiler`."""
+    failures = torch._dynamo.utils.guard_failures
+    return [
+        (code.co_name, re.sub(r"^\d+/\d+: |  +#.*", "", str(reason).strip().partition("\n")[0]))
+        for code, reasons in failures.items()
+        for reason in reasons
+    ]
+
+
+@contextlib.contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """Collects the module that Inductor writes for each graph."""
+    from torch._inductor.graph import GraphLowering
+
+    modules: list[str] = []
+    before, GraphLowering.save_output_code = GraphLowering.save_output_code, modules.append
+    try:
+        yield modules
+    finally:
+        GraphLowering.save_output_code = before
+
+
+def is_compiled_call(event: str) -> bool:
+    return event.startswith("## Call CompiledFxGraph")
 
 
 def reset_compiler() -> None:

@@ -2,19 +2,21 @@
 
 import contextlib
 import gc
+import linecache
 import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from sparse_compile.harness import check, memory, profiling, steps, torch_internals
 from sparse_compile.harness.cases import Mode
 from sparse_compile.harness.discovery import Recipe
-from sparse_compile.harness.errors import UsageError, Wrong
-from sparse_compile.harness.messages import Fault, Progress, Turn
-from sparse_compile.harness.records import Compilation, Inspection
+from sparse_compile.harness.errors import Unsupported, UsageError, Wrong
+from sparse_compile.harness.messages import Fault, Pace, Progress, Turn
+from sparse_compile.harness.records import Break, Compilation, Inspection
 from sparse_compile.harness.steps import WARM_UP_STEPS, Program, Result, Step
 from sparse_compile.harness.suite import require
 from sparse_compile.harness.timers import CpuTimer, GpuTimer, stays_in_l2
@@ -46,14 +48,23 @@ def warm_up_process(device: torch.device, compiler: bool) -> None:
     _settle(device)
 
 
+def import_ahead(apis: list[str], device: torch.device) -> None:
+    with torch_internals.settings_restored():
+        for api in apis:
+            with contextlib.suppress(Unsupported):
+                require(api)
+    _settle(device)
+
+
 def _settle(device: torch.device) -> None:
     memory.release(device)
     gc.freeze()  # what outlives a case is mostly modules, which later collections need not walk again
 
 
 class Trial:
-    def __init__(self, device: torch.device, reuse_caches: bool) -> None:
-        self._device, self._reuse_caches = device, reuse_caches
+    def __init__(self, device: torch.device, reuse_caches: bool, export: Path | None = None) -> None:
+        """`export` is a folder for a trace of the step and for Inductor's code."""
+        self._device, self._reuse_caches, self._export = device, reuse_caches, export
         self._scope = contextlib.ExitStack()
         self._spent = {"build": 0.0, "compile": 0.0}
         self._notes: list[str] = []
@@ -115,12 +126,17 @@ class Trial:
 
         program = Program(workload, case.mode, device)
         self._step = step = program.step(gradients, whole=True)
-        compilation, losses = self._warm_up(step, workload, case.mode)
+        with torch_internals.generated_code() as modules:
+            compilation, losses = self._warm_up(step, workload, case.mode)
         peak = memory.peak(step, list(steps.trained_leaves(workload).values()), device) - not_ours - for_check
         if workload.loss is not None:
             peak -= memory.footprint(gradients, device)
         profile = profiling.profile(step, device)
         self._note_paths_not_taken(case.mode, compilation, profile)
+        if self._export:
+            profiling.write_trace(step, device, self._export / "trace.json")
+            for number, module in enumerate(modules, 1):
+                (self._export / f"graph{number}.py").write_text(module)
 
         with torch.no_grad():
             for parameter, value in zip(steps.optimized(workload), initial, strict=True):
@@ -159,7 +175,8 @@ class Trial:
                     losses.append(float(loss))
             self._synchronize()
 
-        with self._phase("compile"):
+        log = torch_internals.CompilerLog()
+        with self._phase("compile"), log.listening():
             advance(1)
             memory.watch(self._device)
             advance(WARM_UP_STEPS - 1)
@@ -179,6 +196,12 @@ class Trial:
                 time=None if self._reuse_caches else round(max(compile_time, 0), 3),
                 graph_breaks=counts.graph_breaks,
                 recompiles=counts.recompiles,
+                breaks=tuple(
+                    Break(file, line, linecache.getline(file, line).strip(), reason)
+                    for (file, line), reason in log.breaks.items()
+                ),
+                recompile_reasons=tuple(dict.fromkeys(map(": ".join, torch_internals.failed_guards()))),
+                cudagraph_skips=tuple(dict.fromkeys(log.skips)),
             )
         is_finite = all(map(math.isfinite, losses))
         return compilation, (losses[0], losses[LOSS_STEPS]) if follows_loss and is_finite else None
@@ -215,9 +238,9 @@ class Trial:
             elif compilation and torch_internals.compiler_counts().cudagraph_skips:
                 self._notes.append("ran partly without CUDA graphs")
 
-    def turn(self) -> Turn:
+    def turn(self, pace: Pace = Pace()) -> Turn:
         assert self._timer is not None
-        return self._timer.turn()
+        return self._timer.turn(pace)
 
     def check_still_finite(self) -> None:
         """Testing this within the step would break graphs and captures."""

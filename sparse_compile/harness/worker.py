@@ -14,7 +14,7 @@ from sparse_compile.harness import discovery, host
 from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.errors import Unsupported, UsageError, Wrong
 from sparse_compile.harness.isolation import Layout
-from sparse_compile.harness.messages import Fault, Host, Progress, Turn
+from sparse_compile.harness.messages import Fault, Host, Pace, Progress, Turn
 from sparse_compile.harness.records import Stack, State
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Service:
         self._layout = layout
         self._suites = Path(layout.suites)
         self._trial: Trial
+        self._warmed: set[bool] = set()  # with the compiler, without, or both
+        self._imported: set[str] = set()
 
     def describe_host(self, device: str | None) -> Host:
         return host.describe(device)
@@ -61,15 +63,27 @@ class Service:
         list_benchmarks(str(self._suites), listing := io.StringIO())
         return json.loads(listing.getvalue())
 
-    def warm_up(self, device: str, compiler: bool) -> None:
-        from sparse_compile.harness import trial  # brings in Inductor, which listing the cases can do without
+    def warm_up(self, device: str, compiler: bool, case: Case | None = None) -> None:
+        """With `case`, also imports the packages that it needs: workers do that side by side."""
+        from sparse_compile.harness import trial  # brings in Dynamo, which listing the cases can do without
 
-        trial.warm_up_process(torch.device(device), compiler)
+        if not self._warmed & {True, compiler}:
+            trial.warm_up_process(torch.device(device), compiler)
+            self._warmed.add(compiler)
+        if case is not None:
+            recipe = discovery.find(self._suites, case)
+            wanted = [api for api in (*recipe.suite.imports, recipe.variant.needs) if api]
+            foreign = [api for api in wanted if not self._layout.owns(api.partition(":")[0])]
+            if new := [api for api in foreign if api not in self._imported]:
+                trial.import_ahead(new, torch.device(device))
+                self._imported.update(new)
 
-    def prepare(self, case: Case, device: str, stack: Stack, reuse_caches: bool) -> Progress:
+    def prepare(
+        self, case: Case, device: str, stack: Stack, reuse_caches: bool, export: Path | None = None
+    ) -> Progress:
         from sparse_compile.harness.trial import Trial
 
-        self._trial = Trial(torch.device(device), reuse_caches)
+        self._trial = Trial(torch.device(device), reuse_caches, export)
 
         def work() -> None:
             self._trial.prepare(discovery.find(self._suites, case))
@@ -77,8 +91,8 @@ class Service:
 
         return self._attempt(work, ends=False)
 
-    def turn(self) -> Turn:
-        return self._trial.turn()
+    def turn(self, pace: Pace = Pace()) -> Turn:
+        return self._trial.turn(pace)
 
     def finish(self) -> Progress:
         return self._attempt(self._trial.check_still_finite, ends=True)
