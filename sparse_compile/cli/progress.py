@@ -36,8 +36,10 @@ class Forecast:
 
 
 class Display:
-    def __init__(self, console: Console, todo: Sequence[Entry], device: str, past: Iterable[Record]) -> None:
-        self._console, self._forecast = console, Forecast(past)
+    def __init__(
+        self, console: Console, todo: Sequence[Entry], device: str, past: Iterable[Record], sides: int = 1
+    ) -> None:
+        self._console, self._forecast, self._sides = console, Forecast(past), sides
         self._total, self._done = len(todo), 0
         self._pending = [entry.case for entry in todo if entry.obstacle(device) is None]
         self.bar = Progress(
@@ -52,17 +54,22 @@ class Display:
         self._task = self.bar.add_task("starting", total=self._total)
 
     def _time_left(self) -> str:
-        return f"about {timedelta(seconds=round(self._forecast.seconds(self._pending)))} left"
+        return f"about {timedelta(seconds=round(self._sides * self._forecast.seconds(self._pending)))} left"
 
     def start(self, case: Case) -> None:
         self.bar.update(self._task, description=f"{self._time_left()}  {case}")
 
-    def finish(self, record: Record) -> None:
+    def advance(self, record: Record) -> bool:
+        """Returns whether the case was really run."""
         self._done += 1
         self._forecast.learn(record)
         self.bar.advance(self._task)
-        if record.case in self._pending:
+        if was_run := record.case in self._pending:
             self._pending.remove(record.case)
+        return was_run
+
+    def finish(self, record: Record) -> None:
+        if self.advance(record):
             outcome = units.seconds(record.timing.median) if record.timing else record.state
             line = f"[{self._done}/{self._total}, {self._time_left()}] {record.case}: {outcome}"
             self._console.print(Text(line, "red" if record.fails_run else ""), soft_wrap=True)

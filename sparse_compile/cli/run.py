@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import os
 import subprocess
 import sys
@@ -11,9 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-
+from sparse_compile.cli import common
+from sparse_compile.cli.common import say
 from sparse_compile.cli.progress import Display
+from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.cases import Entry, Mode, Size, select
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import Project
@@ -22,9 +22,6 @@ from sparse_compile.harness.session import Session
 from sparse_compile.harness.store import Plan, Run, read_records
 from sparse_compile.report import export, terminal
 from sparse_compile.report.rows import Row, rows
-
-_stderr = Console(stderr=True, highlight=False)
-_say = functools.partial(_stderr.print, markup=False, emoji=False, soft_wrap=True)
 
 
 def _list(entries: Sequence[Entry], form: str) -> None:
@@ -40,14 +37,14 @@ def _measure(
     """Does what is left of the plan, and returns all the run's records."""
     host, layout = session.host, project.layout()
     # Other machines' records are a first guess at a case's duration. This one's come last, and prevail.
-    stored = read_records(project.record_files(), _say)
+    stored = read_records(project.record_files(), say)
     alike = (record for record in stored if bool(record.machine.gpu) == bool(host.machine.gpu))
     past = sorted(alike, key=lambda record: (record.machine == host.machine, record.finished))
     records = [record for record in past if record.run == run.name]
     done = {(record.round, record.case) for record in records}
     todo = {n: [entry for entry in entries if (n, entry.case) not in done] for n in range(1, plan.rounds + 1)}
 
-    display = Display(_stderr, [entry for part in todo.values() for entry in part], host.device, past)
+    display = Display(common.stderr, [entry for part in todo.values() for entry in part], host.device, past)
     with display.bar:
         for number, part in todo.items():
             for record in session.measure(
@@ -68,25 +65,25 @@ def _measure(
 
 def _publish(project: Project, config: Path, source: Source) -> None:
     if source.commit is None:
-        _say("This tree has no git history, so asv cannot file the results, compare them or make a site.")
+        say("This tree has no git history, so asv cannot file the results, compare them or make a site.")
         return
     if source.changes:
-        _say(f"These records are marked as of uncommitted changes, and not filed under {source.commit[:8]}.")
+        say(f"These records are marked as of uncommitted changes, and not filed under {source.commit[:8]}.")
         stored = read_records(project.record_files(), lambda _: None)
         if not any(record.source.is_clean_commit for record in stored):
-            _say("The site shows commits, and none has been measured yet.")
+            say("The site shows commits, and none has been measured yet.")
             return
     command = [sys.executable, "-m", "asv", "publish", "--no-pull", "--config", str(config)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
-        _say(f"The records are safe, but `asv publish` failed: {done.stdout.strip().splitlines()[-1]}")
+        say(f"The records are safe, but `asv publish` failed: {done.stdout.strip().splitlines()[-1]}")
     else:
-        _say(f"Site: {os.path.relpath(project.html / 'index.html')} (`asv preview` serves it)")
+        say(f"Site: {os.path.relpath(project.html / 'index.html')} (`asv preview` serves it)")
 
 
 def _show(table: Sequence[Row], form: str) -> None:
     if form == "text":
-        terminal.print_rows(Console(highlight=False, width=None if sys.stdout.isatty() else 200), table)
+        terminal.print_rows(common.stdout(), table)
     else:
         sys.stdout.write(export.export(table, form))
     sys.stdout.flush()
@@ -96,11 +93,12 @@ def main(args: argparse.Namespace) -> int:
     started = time.monotonic()
     if args.resume and any([args.bench, args.size, args.mode, args.rounds, args.reuse_caches, args.list]):
         raise UsageError("--resume takes the cases and options of the interrupted run; give it no others")
-    config = args.config or Project.find_config(Path.cwd())
+    config = common.config_of(args)
     project = Project.load(config)
     source = project.working_source()
 
-    with contextlib.closing(Session(args.device)) as session:
+    with contextlib.closing(Arena(project, args.device, say)) as arena:
+        session = arena.session(common.stack_of(args, project).layers)
         host, catalog = session.host, session.catalog(project.layout())
         if args.resume:
             run, plan = Run.interrupted(project.records, host.machine, source, host.stack)
@@ -119,7 +117,7 @@ def main(args: argparse.Namespace) -> int:
         session.check_compiler(entries)
         if not args.resume:
             run.begin(plan)
-        _say(f"{'Resuming' if args.resume else 'Measuring'} {len(entries)} cases on {host.machine.name}")
+        say(f"{'Resuming' if args.resume else 'Measuring'} {len(entries)} cases on {host.machine.name}")
         records = _measure(project, session, run, plan, entries)
 
     table = rows(records, plan.cases)
@@ -127,7 +125,7 @@ def main(args: argparse.Namespace) -> int:
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(row.record.outcome for row in table).items()
     )
-    _say(f"\n{states}, in {time.monotonic() - started:.0f} s. Records: {os.path.relpath(run.path)}")
+    say(f"\n{states}, in {time.monotonic() - started:.0f} s. Records: {os.path.relpath(run.path)}")
     _publish(project, config, records[-1].source)
 
     if any(row.record.fails_run for row in table):

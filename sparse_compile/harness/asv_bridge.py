@@ -10,13 +10,14 @@ from typing import Any
 from asv import runner
 from asv.benchmarks import Benchmarks
 from asv.console import log
-from asv.repo import get_repo
 from asv.results import Results
 
 from sparse_compile.harness import asv_files, checkouts
+from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.cases import Entry, Size, select
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.isolation import Layout
+from sparse_compile.harness.pins import INSTALLED, NamedStacks
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record, Source, State
 from sparse_compile.harness.session import Session
@@ -35,32 +36,34 @@ class Bridge:
     def __init__(self, project: Project, saves: bool) -> None:
         self.project, self._saves = project, saves
         self._entries: list[Entry] = []
-        self._records: dict[str | None, list[Record]] = defaultdict(list)  # of this command, by commit
-        self._rounds: Counter[str | None] = Counter()
+        self._records: dict[tuple[str, str | None], list[Record]] = defaultdict(list)  # by stack and commit
+        self._rounds: Counter[tuple[str, str | None]] = Counter()
+        self._run: Run | None = None
 
     @functools.cached_property
+    def _arena(self) -> Arena:
+        return Arena(self.project, _setting("DEVICE", ["cpu", "cuda"]), log.info)
+
+    def session_on(self, stack: str) -> Session:
+        return self._arena.session(NamedStacks(self.project).layers(stack))
+
+    @property
     def session(self) -> Session:
-        return Session(_setting("DEVICE", ["cpu", "cuda"]))
-
-    @functools.cached_property
-    def _run(self) -> Run:
-        return Run.new(self.project.records, self.session.host.machine)
+        return self.session_on(INSTALLED)
 
     def close(self) -> None:
-        if "session" in vars(self):
-            self.session.close()
+        if "_arena" in vars(self):
+            self._arena.close()
 
-    def layout(self, commit: str | None) -> Layout:
+    def layout(self, commit: str | None, stack: str = INSTALLED) -> Layout:
         """Of a commit, or of the working tree. Raises asv's ProcessError if the commit does not build."""
         if commit is None:
             return self.project.layout()
-        conf, cache = self.project.conf, self.project.envs / self.session.host.stack.name
-        roots = checkouts.commit_roots(get_repo(conf), commit, conf.repo_subdir, cache, conf.install_timeout)
-        return self.project.layout(roots)
+        return checkouts.layout(self.project, commit, self.session_on(stack))
 
-    def discover(self, commits: Sequence[str | None]) -> list[asv_files.Description]:
+    def discover(self, commits: Sequence[str | None], stack: str = INSTALLED) -> list[asv_files.Description]:
         """Today's suites, at one size, and the plain asv benchmarks beside them."""
-        session, layout = self.session, self.layout(None)
+        session, layout = self.session_on(stack), self.layout(None)
         try:
             catalog = session.catalog(layout)
         except UsageError as error:
@@ -68,7 +71,7 @@ class Bridge:
                 raise
             # A project with compiled parts imports only once it is built.
             log.warning(f"In the working tree, {error}. Trying with a commit's build.")
-            catalog = session.catalog(layout := self.layout(commits[0]))
+            catalog = session.catalog(layout := self.layout(commits[0], stack))
         size = Size(_setting("SIZE", list(Size)) or Size.default_for(session.host.device))
         log.info(
             f"Suites at size {size} on {session.host.device} (SPARSE_COMPILE_SIZE, SPARSE_COMPILE_DEVICE)"
@@ -91,17 +94,20 @@ class Bridge:
         commit: str | None,
         results: Results,
         rounds: int,
+        stack: str = INSTALLED,
     ) -> None:
         """Measures the cases that asv has selected of `suites`, once a round for all the metrics."""
-        entries = self._selected(benchmarks, suites)
-        self.session.check_compiler(entries)
+        entries, session = self._selected(benchmarks, suites), self.session_on(stack)
+        session.check_compiler(entries)
+        self._run = self._run or Run.new(self.project.records, session.host.machine)
+        key = session.host.stack.name, commit
         source = Source(commit, results.date // 1000) if commit else self.project.working_source()
-        layout, records = self.layout(commit), self._records[commit]
+        layout, records = self.layout(commit, stack), self._records[key]
         reuse_caches, save = _setting("REUSE_CACHES", ["0", "1"]) == "1", self._saves and commit is not None
         for _ in range(rounds):
-            self._rounds[commit] += 1
-            for record in self.session.measure(
-                entries, layout, source, self._run, self._rounds[commit], reuse_caches=reuse_caches, save=save
+            self._rounds[key] += 1
+            for record in session.measure(
+                entries, layout, source, self._run, self._rounds[key], reuse_caches=reuse_caches, save=save
             ):
                 records.append(record)
                 detail = "; ".join(record.notes) if record.state is State.OK else record.reason

@@ -146,16 +146,18 @@ def _write_index(records: list[Record], folder: Path, staging: Path) -> None:
 
 
 def sync(project: Project, warn: Warn) -> None:
-    """Files every record of a clean commit. Each file is replaced whole or not at all."""
+    """Files every record of a clean commit."""
     everything = read_records(project.record_files(), warn)
-    records = [record for record in everything if record.source.is_clean_commit]
-    if not records:
-        return
+    if records := [record for record in everything if record.source.is_clean_commit]:
+        write(records, project.results, warn)
+
+
+def write(records: list[Record], folder: Path, warn: Warn) -> None:
+    """Each file is replaced whole or not at all."""
     files: dict[tuple[str, str | None, str], list[Record]] = defaultdict(list)
     for record in records:
         files[record.machine.name, record.source.commit, record.stack.name].append(record)
 
-    folder = project.results
     folder.mkdir(parents=True, exist_ok=True)
     with (
         FileLock(folder / ".lock"),

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,18 +26,30 @@ from asv.environment import Environment, ExistingEnvironment
 from asv.machine import Machine
 from asv.repo import Repo
 from asv.results import Results
+from packaging.utils import canonicalize_name
 
-from sparse_compile.harness import asv_files
+from sparse_compile.harness import asv_axis, asv_files
 from sparse_compile.harness.asv_bridge import Bridge
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.isolation import HARNESS
+from sparse_compile.harness.pins import INSTALLED, NamedStacks
 from sparse_compile.harness.project import Project
+
+_OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _bridge: Bridge  # of the command in progress
 
 
+def _stacks() -> NamedStacks:
+    return NamedStacks(_bridge.project)
+
+
+def _stack_of(env: Environment) -> str:
+    return env.stack if isinstance(env, InstalledStack) else INSTALLED
+
+
 class InstalledStack(Environment):
-    """The interpreter that runs asv, with its packages as they are, and a folder for each commit."""
+    """A stack, and a folder for each commit. asv's `python` is the stack's name in asv.conf.json."""
 
     tool_name = "sparse-compile"
     matches_python_fallback = False
@@ -44,15 +57,22 @@ class InstalledStack(Environment):
     def __init__(
         self, conf: Config, python: str, requirements: dict[str, str], variables: dict[Any, str]
     ) -> None:
-        self._stack = _bridge.session.host.stack
-        if requirements or variables or python != self._stack.python:
+        self.stack = INSTALLED if python == _OWN_PYTHON else python
+        if requirements or variables or (self.stack[0].isdigit() and self.stack not in _stacks().names):
             raise UsageError(
-                f"the {self.tool_name} environment is the installed one ({self._stack.name}); "
-                "remove `matrix` and `pythons` from asv.conf.json, or run asv from another environment"
+                "asv's matrix can measure another torch than it names; remove `matrix` and `pythons` from "
+                "asv.conf.json, and list `stacks` there"
             )
+        host = _bridge.session_on(self.stack).host
+        if host.machine != _bridge.session.host.machine:
+            raise UsageError(
+                f"the stack {self.stack} would measure on {host.machine.name}, and the installed one on "
+                f"{_bridge.session.host.machine.name}; set SPARSE_COMPILE_DEVICE"
+            )
+        self._stack = host.stack
         self._commit: str | None = None
         self._requirements = dict(self._stack.packages)
-        super().__init__(conf, python, self._requirements, variables)
+        super().__init__(conf, self._stack.python, self._requirements, variables)
 
     @classmethod
     def matches(cls, python: str) -> bool:
@@ -70,7 +90,7 @@ class InstalledStack(Environment):
         pass
 
     def install_project(self, conf: Config, repo: Repo, commit_hash: str) -> None:
-        _bridge.layout(commit_hash)
+        _bridge.layout(commit_hash, self.stack)
         self.use(commit_hash)
 
     def use(self, commit: str) -> None:
@@ -79,11 +99,10 @@ class InstalledStack(Environment):
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
         """Runs asv's own scripts, for plain benchmarks and `asv check`, on the same code as a worker sees."""
-        layout = json.dumps(_bridge.layout(self._commit))
+        layout = json.dumps(_bridge.layout(self._commit, self.stack))
         kwargs["env"] = {**kwargs["env"], **self._global_env_vars}
-        return util.check_output(
-            [sys.executable, "-P", str(HARNESS / "isolation.py"), layout, *args], **kwargs
-        )
+        python = _bridge.session_on(self.stack).interpreter.python
+        return util.check_output([python, "-P", str(HARNESS / "isolation.py"), layout, *args], **kwargs)
 
 
 def _load_machine(machine_name: str | None = None, **_: object) -> Machine:
@@ -104,7 +123,7 @@ def _discover(
             raise UsageError(f'suites cannot run in {env.name}; set "environment_type" to "sparse-compile"')
     log.info("Discovering benchmarks")
     with log.indent():
-        found = _bridge.discover(commits)
+        found = _bridge.discover(commits, _stack_of(environments[0]))
     if check and any("suite" not in description for description in found):
         _stock_discover(conf, repo, environments, commits, check)
     elif check:
@@ -124,7 +143,7 @@ def _run_benchmarks(benchmarks: Benchmarks, env: Environment, results: Results, 
         )
         log.info(f"Measuring suites on {env.name}")
         with log.indent():
-            _bridge.measure(benchmarks, suites, commit, results, rounds)
+            _bridge.measure(benchmarks, suites, commit, results, rounds, _stack_of(env))
     if plain := benchmarks.filter_out(suites):
         runner.run_benchmarks(plain, env, results=results, **options)
     return results
@@ -154,6 +173,17 @@ def _check_arguments(project: Project, command: str, args: argparse.Namespace) -
         args.machine = own.pop() if len(own) == 1 else None
 
 
+def _choose_stacks(conf: Config, args: argparse.Namespace) -> None:
+    """`-E sparse-compile:NAME` picks one, and `-E sparse-compile:all` all that asv.conf.json lists."""
+    prefix, stacks = f"{InstalledStack.tool_name}:", _stacks()
+    chosen = getattr(args, "env_spec", None) or []
+    if f"{prefix}all" in chosen:
+        args.env_spec = [prefix + name for name in stacks.names if name != INSTALLED] or [prefix + INSTALLED]
+    if conf.environment_type == InstalledStack.tool_name and conf.pythons == [_OWN_PYTHON]:
+        # asv sets up the default environments even when others are named.
+        conf.pythons = [] if chosen and all(":" in spec for spec in chosen) else stacks.defaults
+
+
 @contextlib.contextmanager
 def _keeping(path: Path) -> Iterator[None]:
     """Publishing begins by deleting the site's folder, with the .gitignore in it."""
@@ -172,7 +202,15 @@ def _around(name: str, stock: Callable[..., Any], conf: Config, args: argparse.N
     _bridge = Bridge(project, saves=not any(getattr(args, flag, False) for flag in ("dry_run", "skip_save")))
     try:
         _check_arguments(project, name, args)
-        asv_files.sync(project, log.warning)
+        _choose_stacks(conf, args)
+        if not (package := os.environ.get("SPARSE_COMPILE_AXIS")):
+            asv_files.sync(project, log.warning)
+        elif name in ("Compare", "Publish", "Preview", "Show"):
+            asv_axis.point_at(canonicalize_name(package), project, conf, log.warning)
+            if name == "Publish":
+                log.info(f"Publishing to {os.path.relpath(conf.html_dir)}")
+        else:
+            raise UsageError("SPARSE_COMPILE_AXIS is for compare, publish, preview and show; unset it")
         with _keeping(project.html / ".gitignore"):
             return stock(conf, args)
     except UsageError as error:

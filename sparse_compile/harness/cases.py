@@ -1,7 +1,7 @@
 """Cases, as the parent process knows them, and the choice among them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -75,19 +75,21 @@ class Entry:
         return None
 
 
-def select(
-    catalog: Sequence[Entry], size: Size, patterns: Sequence[str], modes: Sequence[Mode]
-) -> list[Entry]:
-    """The cases of a size that match any of the patterns and modes. Never empty."""
+def matcher(patterns: Sequence[str], modes: Sequence[Mode]) -> Callable[[Case], bool]:
+    """Takes the cases that match any of the patterns and any of the modes. None given is all."""
     try:
         regexes = [re.compile(pattern) for pattern in patterns or [""]]
     except re.error as error:
         raise UsageError(f"-b {error.pattern!r} is not a regular expression: {error}") from None
-    matching = [
-        entry
-        for entry in catalog
-        if entry.case.mode in (modes or list(Mode)) and any(r.search(str(entry.case)) for r in regexes)
-    ]
+    return lambda case: case.mode in (modes or list(Mode)) and any(r.search(str(case)) for r in regexes)
+
+
+def select(
+    catalog: Sequence[Entry], size: Size, patterns: Sequence[str], modes: Sequence[Mode]
+) -> list[Entry]:
+    """The cases of a size that match any of the patterns and modes. Never empty."""
+    matches = matcher(patterns, modes)
+    matching = [entry for entry in catalog if matches(entry.case)]
     if chosen := [entry for entry in matching if size in entry.sizes]:
         return chosen
 

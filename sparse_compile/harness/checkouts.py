@@ -1,20 +1,22 @@
 """Gives each commit a folder of its own to be imported from."""
 
+import copy
 import shutil
 import sys
 import tempfile
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 from asv import util
-from asv.repo import Repo
-from packaging.requirements import Requirement
+from asv.repo import Repo, get_repo
 
-from sparse_compile.harness.project import import_roots
+from sparse_compile.harness.interpreter import Interpreter
+from sparse_compile.harness.isolation import Layout
+from sparse_compile.harness.project import Project, import_roots
+from sparse_compile.harness.session import Session
 
 
-def _build_requirements(tree: Path) -> list[str] | None:
+def build_requirements(tree: Path) -> list[str] | None:
     """What it takes to build the tree, or None if it is not a package."""
     pyproject = tree / "pyproject.toml"
     try:
@@ -26,17 +28,11 @@ def _build_requirements(tree: Path) -> list[str] | None:
     return settings.get("build-system", {}).get("requires", ["setuptools"])
 
 
-def _is_installed(requirement: str) -> bool:
-    wanted = Requirement(requirement)
-    if wanted.marker and not wanted.marker.evaluate():
-        return True
-    found = next(iter(metadata.distributions(name=wanted.name)), None)
-    return found is not None and wanted.specifier.contains(found.version, prereleases=True)
-
-
-def commit_roots(repo: Repo, commit: str, subdir: str, cache: Path, timeout: float) -> list[Path]:
+def commit_roots(
+    repo: Repo, commit: str, subdir: str, cache: Path, timeout: float, interpreter: Interpreter | None = None
+) -> list[Path]:
     """A commit's import roots. It is checked out and, if it is a package, installed without dependencies."""
-    folder = cache / commit
+    folder, interpreter = cache / commit, interpreter or Interpreter()
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -44,17 +40,12 @@ def commit_roots(repo: Repo, commit: str, subdir: str, cache: Path, timeout: flo
             partial.mkdir()
             repo.checkout(str(partial / "tree"), commit)
             tree = partial / "tree" / subdir
-            if (requirements := _build_requirements(tree)) is not None:
-                command = [
-                    sys.executable,
-                    "-m",
-                    "pip",
-                    "install",
-                    "--no-deps",
-                    "--target",
-                    str(partial / "site"),
-                ]
-                if all(map(_is_installed, requirements)):  # then it needs no network
+            if (requirements := build_requirements(tree)) is not None:
+                command = [sys.executable, "-m", "pip"]
+                if interpreter.python != sys.executable:
+                    command += ["--python", interpreter.python]
+                command += ["install", "--no-deps", "--target", str(partial / "site")]
+                if all(map(interpreter.has, requirements)):  # then it needs no network
                     command.append("--no-build-isolation")
                 util.check_output([*command, str(tree)], timeout=timeout)
                 shutil.rmtree(partial / "tree")
@@ -64,3 +55,14 @@ def commit_roots(repo: Repo, commit: str, subdir: str, cache: Path, timeout: flo
                 if not folder.is_dir():  # or else another run was quicker
                     raise
     return [folder / "site"] if (folder / "site").is_dir() else import_roots(folder / "tree" / subdir)
+
+
+def layout(project: Project, commit: str, session: Session) -> Layout:
+    """For measuring a commit on the session's stack. Raises asv's ProcessError if it does not build."""
+    conf, cache = copy.copy(project.conf), project.envs / session.host.stack.name
+    if (project.folder / conf.repo).is_dir():
+        conf.repo = str(project.repo)  # asv takes it as relative to the working directory
+    timeout = conf.install_timeout
+    return project.layout(
+        commit_roots(get_repo(conf), commit, conf.repo_subdir, cache, timeout, session.interpreter)
+    )

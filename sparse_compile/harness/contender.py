@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sparse_compile.harness.cases import Entry, Mode
+from sparse_compile.harness.cases import Entry, Mode, Size
 from sparse_compile.harness.isolation import Layout
 from sparse_compile.harness.messages import Fault, Pace, Progress, Turn
 from sparse_compile.harness.pool import Pool, Round
@@ -110,6 +110,7 @@ class Contender:
         cost = (progress.build_time, progress.compile_time, self._timing, self._spent)
         record = Record(
             case=self.entry.case,
+            size=next((size for size in Size if size in self.entry.sizes), None),
             state=State.OK,
             inspection=_scrubbed(progress.inspection, round_.layout),
             notes=progress.notes,

@@ -11,3 +11,7 @@ class Unsupported(Exception):
 
 class Wrong(Exception):
     """The case ran, and did not do what it claims."""
+
+
+class BuildError(UsageError):
+    """A stack or a commit cannot be installed."""

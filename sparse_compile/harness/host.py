@@ -14,7 +14,16 @@ from sparse_compile.harness import nvml
 from sparse_compile.harness.messages import Host
 from sparse_compile.harness.records import Machine, Stack
 
-_WATCHED = ("torch", "triton", "torchao", "transformers", "xformers", "segment_anything_fast", "bitsandbytes")
+_WATCHED = (
+    "torch",
+    "triton",
+    "numpy",
+    "torchao",
+    "transformers",
+    "xformers",
+    "segment_anything_fast",
+    "bitsandbytes",
+)
 
 
 def imported_versions() -> dict[str, str]:

@@ -4,6 +4,7 @@ It is loaded by path, before any `sparse_compile` is, and so imports only the st
 `isolation.py LAYOUT SCRIPT [ARGUMENT...]` runs a script under that rule.
 """
 
+import importlib.util
 import json
 import runpy
 import sys
@@ -16,10 +17,21 @@ from typing import NamedTuple
 HARNESS = Path(__file__).resolve().parent
 
 
+def _own_needs() -> dict[str, str]:
+    """The folders of the pure-Python modules that the harness needs, and that a stack need not have."""
+    specs = (importlib.util.find_spec(name) for name in ("pynvml", "asv_runner"))
+    return {
+        s.name: str(Path(s.origin).parents[bool(s.submodule_search_locations)])
+        for s in specs
+        if s and s.origin
+    }
+
+
 class Layout(NamedTuple):
     roots: list[str]  # the import folders of the tree to measure
     names: list[str]  # the project's top-level modules, there or today
     suites: str  # today's benchmark folder
+    lent: dict[str, str] = _own_needs()  # as the process that made the layout has them
 
     def owns(self, module: str) -> bool:
         is_harness = f"{module}.".startswith("sparse_compile.harness.")
@@ -30,6 +42,8 @@ class Layout(NamedTuple):
     ) -> ModuleSpec | None:
         if name == "sparse_compile.harness":
             return PathFinder.find_spec(name, [str(HARNESS.parent)])
+        if name in self.lent:
+            return PathFinder.find_spec(name, [self.lent[name]])
         if name == Path(self.suites).name:
             return PathFinder.find_spec(name, [str(Path(self.suites).parent)])
         if not self.owns(name):

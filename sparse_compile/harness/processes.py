@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -19,23 +20,23 @@ from sparse_compile.harness.records import State
 _LOG_TAIL = 3000
 
 
-def _environment(scratch: Path) -> dict[str, str]:
+def _environment(scratch: Path, given: Mapping[str, str]) -> dict[str, str]:
     """Where torch has no bytecode and Python may write none, the workers share some in the scratch folder."""
     torch = importlib.util.find_spec("torch")
     if sys.dont_write_bytecode and torch and torch.cached and not Path(torch.cached).exists():
-        return {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
-    return dict(os.environ)
+        return {**given, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    return dict(given)
 
 
 class ForkServer:
-    def __init__(self, python: str) -> None:
+    def __init__(self, python: str, environment: Mapping[str, str] = os.environ) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="sparse-compile-"))
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._connection, theirs = Pipe()
         self._process = subprocess.Popen(
             [python, "-P", "-u", HARNESS / "forkserver.py", str(theirs.fileno()), self._scratch],
             pass_fds=[theirs.fileno()],
-            env=_environment(self._scratch),
+            env=_environment(self._scratch, environment),
             stdin=subprocess.DEVNULL,
             stdout=self._errors,
             stderr=self._errors,

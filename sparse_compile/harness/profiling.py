@@ -93,7 +93,7 @@ def profile(step: Step, device: torch.device) -> Profile:
     else:
         for event in profiler.events() or []:
             name = GENERATED if torch_internals.is_compiled_call(event.name) else event.name
-            if "::" in name or name == GENERATED:
+            if ("::" in name and not name.startswith("autograd::")) or name == GENERATED:
                 durations[name].append(event.self_cpu_time_total / 1e6)
     kernels = [
         Kernel(name, -(-len(all_) // _STEPS), round(sum(all_) / _STEPS, 9))

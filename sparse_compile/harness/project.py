@@ -43,6 +43,7 @@ class Project:
             for path in (conf.benchmark_dir, conf.results_dir, conf.html_dir, conf.env_dir)
         )
         self.records = self.results / "records"
+        self.stacks = self.envs / "stacks"
         local = (self.folder / conf.repo).resolve()
         self.repo = local if local.is_dir() else self.folder
         self.tree = self.repo / conf.repo_subdir

@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 
-from sparse_compile.harness.cases import Case
+from sparse_compile.harness.cases import Case, Size
 
 FORMAT = 1
 
@@ -28,6 +28,10 @@ class Machine:
     cpu: str
     cores: int
     gpu: str | None  # None when the measuring was on the CPU
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ class Source:
     def is_clean_commit(self) -> bool:
         """Only then are its records filed in asv's history."""
         return self.commit is not None and self.changes is None
+
+    def edited(self) -> "Source":
+        return replace(self, changes="edited during the run")
 
 
 @dataclass(frozen=True)
@@ -133,6 +140,7 @@ class Cost:
 class Record:
     format: int = FORMAT
     case: Case
+    size: Size | None = None  # the smallest that has the case
     state: State
     reason: str = ""  # of any state but ok
     known: bool = False  # the suite expects this failure
@@ -147,7 +155,7 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)  # of what the worker had imported
     run: str
     round: int
-    duel: str | None = None  # shared with the other side's record, if the two were timed in turns
+    duel: str | None = None  # the name of the comparison that measured it, beside the other side
     finished: datetime
     cost: Cost = Cost()
 

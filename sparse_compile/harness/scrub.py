@@ -25,6 +25,11 @@ def scrub(text: str, layout: Layout) -> str:
     return text
 
 
+def without_credentials(text: str) -> str:
+    """An index's or a repository's URL may hold a token."""
+    return re.sub(r"(?<=://)(?!git@)[^/@\s]+@", "", text)
+
+
 def _user() -> str:
     try:
         return getpass.getuser()

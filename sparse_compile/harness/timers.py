@@ -122,7 +122,8 @@ class GpuTimer(CpuTimer):
         samples, reading = self._stream(work, self._number, pace.samples, math.ceil(lead))
         if self._cold:
             eviction = statistics.median(self._stream(self._evict, max(self._number // 2, 16), 4)[0][1:])
-        host = [self._host_sample() for _ in range(pace.samples)]
+        # After a wait the host starts slowly, which matters where its time is the floor.
+        host = [self._host_sample() for _ in range(self._cold + pace.samples)][self._cold :]
         if self._cold:
             samples = [max(sample - eviction, floor) for sample, floor in zip(samples, host, strict=True)]
         return Turn(samples, host, self._number, self._cold, *reading)

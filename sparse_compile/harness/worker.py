@@ -113,7 +113,7 @@ class Service:
             raise UsageError(f"{strays[0]} was imported from outside the tree that is being measured")
         for name, found in host.imported_versions().items():
             labelled = stack.packages.get(name, found)
-            if found.partition("+")[0] != labelled.partition("+")[0]:
+            if found != "unknown" and found.partition("+")[0] != labelled.partition("+")[0]:
                 raise UsageError(f"the stack has {name} {labelled}, but the worker imported {found}")
 
 

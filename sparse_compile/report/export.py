@@ -16,7 +16,7 @@ FORMAT = 1
 Fields = dict[str, str | float | bool | None]
 
 
-def _identity(case: Case, taken: Iterable[str]) -> Fields:
+def identity(case: Case, taken: Iterable[str]) -> Fields:
     """A suite's own axes are columns too. One named like a column of ours gets a prefix."""
     tail: Fields = {"variant": case.variant, "peer": case.peer, "mode": case.mode.value}
     reserved = {"suite", "shape", *tail, *taken}
@@ -26,7 +26,7 @@ def _identity(case: Case, taken: Iterable[str]) -> Fields:
 
 
 def case_fields(case: Case) -> Fields:
-    return _identity(case, ())
+    return identity(case, ())
 
 
 def row_fields(row: Row) -> Fields:
@@ -57,7 +57,7 @@ def row_fields(row: Row) -> Fields:
         "commit": record.source.commit,
         "uncommitted": record.source.changes is not None,
     }
-    return _identity(row.case, figures) | figures
+    return identity(row.case, figures) | figures
 
 
 def _readable(row: Row) -> Fields:
@@ -78,7 +78,7 @@ def _readable(row: Row) -> Fields:
     }
     hidden = ("suite", "shape") if row.case.dimensions else ("suite",)
     return {
-        name: value for name, value in _identity(row.case, figures).items() if name not in hidden
+        name: value for name, value in identity(row.case, figures).items() if name not in hidden
     } | figures
 
 
@@ -94,7 +94,7 @@ def _columns(table: Sequence[Fields]) -> list[str]:
     return columns
 
 
-def _markdown_text(value: object) -> str:
+def markdown_text(value: object) -> str:
     if value is None or isinstance(value, bool):
         return {None: "", True: "yes", False: "no"}[value]
     return re.sub(r"[\\`*_\[\]<>|&~$@#]", r"\\\g<0>", " ".join(str(value).split()))
@@ -109,15 +109,15 @@ def markdown_table(table: Sequence[Fields]) -> str:
         ["---"] * len(columns),
         *([fields.get(name) for name in columns] for fields in table),
     ]
-    return "".join(f"| {' | '.join(map(_markdown_text, line))} |\n" for line in lines)
+    return "".join(f"| {' | '.join(map(markdown_text, line))} |\n" for line in lines)
 
 
 def _markdown(rows: Sequence[Row]) -> str:
     sections = [
-        f"### {_markdown_text(suite)}\n\n{markdown_table([_readable(row) for row in group])}"
+        f"### {markdown_text(suite)}\n\n{markdown_table([_readable(row) for row in group])}"
         for suite, group in itertools.groupby(rows, lambda row: row.case.suite)
     ]
-    return "\n".join([f"{_markdown_text(provenance(rows[-1].record))}\n", *sections])
+    return "\n".join([f"{markdown_text(provenance(rows[-1].record))}\n", *sections])
 
 
 def csv_table(table: Sequence[Fields]) -> str:

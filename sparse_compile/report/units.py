@@ -31,3 +31,7 @@ def size(value: float | None) -> str:
 
 def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
+
+
+def change(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if ratio < 3 else f"{digits(ratio)}x"

@@ -1,0 +1,136 @@
+"""`sparse-compile calibrate`: how often `compare` errs on this machine, by real timings of known changes."""
+
+import argparse
+import contextlib
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparse_compile.cli import common
+from sparse_compile.cli.referee import Referee
+from sparse_compile.harness.arena import Arena
+from sparse_compile.harness.cases import Size, select
+from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.git import git
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.sides import Side
+from sparse_compile.harness.store import Run
+from sparse_compile.report import export, units
+from sparse_compile.report.export import Fields
+from sparse_compile.report.policy import Thresholds
+from sparse_compile.report.rows import provenance
+from sparse_compile.report.verdicts import Judgement, Verdict
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_IDENTICAL = {"cpu": 200, "cuda": 60}
+_REPEATS = {"cpu": (20, 23), "cuda": (33, 34)}  # of a step's op, before and after: 15% and 3% more
+_MORE_MEMORY = 0.02
+_ASV_FACTOR = 1.1  # its default
+
+
+def _commit(folder: Path, **settings: object) -> Side:
+    (folder / "planted.py").write_text(
+        "".join(f"{name.upper()} = {value!r}\n" for name, value in settings.items())
+    )
+    git(folder, "add", "--all", "--force", "planted.py", "benchmarks", "asv.conf.json")
+    identity = ["-c", "user.name=sparse-compile", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    git(folder, *identity, "commit", "--quiet", "--no-verify", "--message=Calibration")
+    commit = git(folder, "rev-parse", "HEAD")
+    return Side(commit[:8], commit)
+
+
+def _project(folder: Path) -> Project:
+    (folder / "benchmarks").mkdir(parents=True)
+    (folder / "benchmarks/__init__.py").touch()
+    shutil.copy(_TEMPLATES / "calibration.py", folder / "benchmarks")
+    shutil.copy(_TEMPLATES / "asv.conf.json", folder)
+    git(folder, "init", "--quiet", "--template=")
+    return Project.load(folder / "asv.conf.json")
+
+
+def _measure(args: argparse.Namespace, project: Project) -> tuple[Side, Side, list[Judgement]]:
+    """One comparison of two commits holds all the cases, as a pull request's would."""
+    with contextlib.closing(Arena(project, args.device, common.say)) as arena:
+        device = arena.session(()).host.device
+        cases = {"identical": args.identical or _IDENTICAL[device], "planted": args.planted}
+        before, after = _REPEATS[device]
+        fixed = {"on_gpu": device == "cuda", "cases": cases, "repeats": before}
+        old = arena.corner(_commit(project.folder, **fixed, slower_repeats=before, ballast={}))
+        entries = select(old.session.catalog(old.layout), Size.FULL, [], [])
+
+        common.say("Reading the peak memory of the cases that are to grow")
+        growing = [entry for entry in entries if entry.case.suite.endswith("Larger")]
+        run = Run.new(project.records, old.session.host.machine)
+        ballast = {
+            record.case.dimensions["number"]: round(_MORE_MEMORY * record.inspection.peak_memory)
+            for record in old.session.measure(growing, old.layout, old.source, run, 1, save=False)
+            if record.inspection
+        }
+        new = arena.corner(_commit(project.folder, **fixed, slower_repeats=after, ballast=ballast))
+        return old.side, new.side, Referee(project, Thresholds()).compare(old, new, entries)
+
+
+def _flagged_by_asv(project: Project, old: Side, new: Side, factor: float) -> Counter[tuple[str, str]]:
+    """How many cases of each suite and metric stock `asv compare` marks as worse."""
+    command = [sys.executable, "-m", "asv", "compare", f"--factor={factor}", old.label, new.label]
+    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+    if done.returncode:
+        raise UsageError(f"asv compare failed: {(done.stdout + done.stderr).strip()}")
+    return Counter(re.findall(r"^\| \+ .*calibration\.(\w+)\.(\w+)\(", done.stdout, re.MULTILINE))
+
+
+def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgement]) -> list[Fields]:
+    limits = Thresholds()
+    on_gpu = judgements[0].new[0].machine.gpu is not None
+    ours = {
+        "time": (limits.gpu_time if on_gpu else limits.time).relative,
+        "peak_memory": limits.peak_memory.relative,
+    }
+    asv = {f: _flagged_by_asv(project, old, new, f) for f in {_ASV_FACTOR, *(1 + r for r in ours.values())}}
+    table: list[Fields] = []
+    for suite, metric in (
+        ("Same", "time"),
+        ("Same", "peak_memory"),
+        ("Slower", "time"),
+        ("Larger", "peak_memory"),
+    ):
+        members = [judgement for judgement in judgements if judgement.case.suite.endswith(suite)]
+        findings = [finding for judgement in members if (finding := judgement.finding(metric))]
+        if len(findings) < len(members):
+            broken = next(judgement for judgement in members if not judgement.is_measured)
+            raise UsageError(f"{broken.case} was not measured: {broken.findings[0].text}")
+        counts = Counter(finding.verdict for finding in findings)
+        shown = Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED
+        table.append(
+            {
+                "code": "identical" if suite == "Same" else suite.lower(),
+                "metric": metric,
+                "cases": len(members),
+                "median change": units.change(statistics.median(finding.ratio or 1 for finding in findings)),
+                "mean rounds": round(statistics.fmean(len(judgement.new) for judgement in members), 1),
+                **{verdict.value: counts[verdict] for verdict in shown},
+                "asv compare": asv[_ASV_FACTOR][suite, metric],
+                "asv at our threshold": asv[1 + ours[metric]][suite, metric],
+            }
+        )
+    return table
+
+
+def main(args: argparse.Namespace) -> int:
+    started = time.monotonic()
+    if args.keep and args.keep.exists() and any(args.keep.iterdir()):
+        raise UsageError(f"{args.keep} is not empty; name a new folder")
+    with tempfile.TemporaryDirectory(prefix="sparse-compile-") as scratch:
+        project = _project(args.keep or Path(scratch))
+        old, new, judgements = _measure(args, project)
+        table = _table(project, old, new, judgements)
+    common.say(f"{provenance(judgements[0].new[0]).rpartition(';')[0]}; {time.monotonic() - started:.0f} s")
+    sys.stdout.write(export.TABLES[args.format](table))
+    return 0

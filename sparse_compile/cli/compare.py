@@ -1,0 +1,90 @@
+"""`sparse-compile compare`."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sparse_compile.cli import common
+from sparse_compile.cli.referee import Referee, reproducer, show
+from sparse_compile.harness import git, sides
+from sparse_compile.harness.arena import Arena
+from sparse_compile.harness.cases import Mode, matcher
+from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.sides import Side
+from sparse_compile.harness.store import read_records
+from sparse_compile.report import stored, verdicts
+from sparse_compile.report.policy import TRAILER, Acceptance
+from sparse_compile.report.review import Review
+from sparse_compile.report.verdicts import Judgement, Verdict
+
+
+def _acceptances(args: argparse.Namespace, project: Project, old: Side, new: Side) -> list[Acceptance]:
+    """A trailer holds for the commits that are being compared, and lapses once they are merged."""
+    last = new.commit or git.find_commit(project.repo, "HEAD")
+    written = git.trailers(project.repo, old.commit, last, TRAILER) if old.commit and last else []
+    return [Acceptance.parse(text) for text in (*args.accept, *written)]
+
+
+def _notes(judgements: Sequence[Judgement], acceptances: Sequence[Acceptance]) -> Iterator[str]:
+    names = [f"{j.case} {finding.aspect}" for j in judgements for finding in j.regressions]
+    for acceptance in acceptances:
+        if not any(map(acceptance.covers, names)):
+            yield f"The acceptance of {acceptance.pattern} matches no regression."
+    if not all(judgement.in_turns for judgement in judgements):
+        yield "Some cases were not timed in turns, so the machine's drift may be in their figures."
+
+
+def _measured(args: argparse.Namespace, referee: Referee, old: Side, new: Side) -> Review:
+    if args.machine:
+        raise UsageError("--machine chooses among stored records, and needs --stored")
+    with contextlib.closing(Arena(referee.project, args.device, common.say)) as arena:
+        before, after = arena.corner(old), arena.corner(new)
+        judgements = referee.compare(before, after, common.entries_of(args, after))
+    notes = ["Both sides are the same code on the same versions."] * (
+        (before.source, before.session.host.stack) == (after.source, after.session.host.stack)
+    )
+    return Review(old.label, new.label, judgements, reproducer(args, old, new), notes)
+
+
+def _stored(args: argparse.Namespace, referee: Referee, old: Side, new: Side) -> Review:
+    if args.size or args.rounds or args.max_rounds or args.reuse_caches:
+        raise UsageError(
+            "--stored measures nothing, so it takes no --size, --rounds, --max-rounds or --reuse-caches"
+        )
+    if len(args.machine) > 2:
+        raise UsageError("give --machine once, or once for each side")
+    project, chosen = referee.project, matcher(args.bench, [Mode(mode) for mode in args.mode])
+    records = [
+        record
+        for record in read_records(project.record_files(), common.say)
+        if chosen(record.case) and args.device in (None, record.machine.device)
+    ]
+    olds, news = stored.find(records, old, new, project.working_source(), args.machine)
+    judgements = verdicts.judge(olds, news, referee.thresholds, referee.acceptances)
+    lonely = len({r.case for r in olds} ^ {r.case for r in news})
+    notes = [f"{lonely} cases have records on one side only."] * bool(lonely)
+    old, new = (
+        side.over(Side("", group[0].source.commit if group[0].source.is_clean_commit else None))
+        for side, group in ((old, olds), (new, news))
+    )
+    return Review(old.label, new.label, judgements, reproducer(args, old, new), notes)
+
+
+def main(args: argparse.Namespace) -> int:
+    project = Project.load(common.config_of(args))
+    stack = common.stack_of(args, project)
+    old, new = (sides.parse(text, project).over(stack) for text in (args.old, args.new))
+    referee = replace(Referee.of(args, project), acceptances=_acceptances(args, project, old, new))
+
+    outcome = (_stored if args.stored else _measured)(args, referee, old, new)
+    show(
+        replace(outcome, notes=[*outcome.notes, *_notes(outcome.judgements, referee.acceptances)]),
+        args.format,
+    )
+    if any(judgement.verdict is Verdict.REGRESSED for judgement in outcome.judgements):
+        return 1
+    if not any(judgement.is_measured or judgement.regressions for judgement in outcome.judgements):
+        raise UsageError("nothing was compared: no case is ok on both sides")
+    return 0

@@ -1,0 +1,94 @@
+"""Measures one case on two sides at once. The sides take many short turns, so both meet the same noise."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from sparse_compile.harness.arena import Corner, check_same_machine
+from sparse_compile.harness.cases import Case, Entry
+from sparse_compile.harness.contender import Contender
+from sparse_compile.harness.messages import Pace
+from sparse_compile.harness.pool import Pool, Round
+from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Record, State
+from sparse_compile.harness.store import Run
+
+TURNS = 16
+_PACE = Pace(samples=1, sample_seconds=0.008, lead_samples=0.25, warms_gpu=False)
+
+
+def _time(contenders: Sequence[Contender], friends: int) -> None:
+    """The order reverses each turn. The GPU is brought to its sustained clock once, and then stays busy."""
+    for turn in range(TURNS):
+        for place, contender in enumerate(contenders[:: -1 if turn % 2 else 1]):
+            contender.take_turn(replace(_PACE, warms_gpu=turn == place == 0), friends)
+    for contender in contenders:
+        contender.leave()
+
+
+def _meet(entry: Entry, seats: Sequence[tuple[Pool, Round]]) -> list[Record]:
+    """Returns a record for each seat."""
+    for pool, _ in seats:
+        pool.expect([entry])
+    for pool, _ in seats:
+        pool.wait()
+
+    contenders: list[Contender] = []
+    seated: list[Contender] = []
+    for seat in seats:
+        (contender := Contender(entry, *seat)).prepare()
+        if seated and contender.fault and contender.fault.state is State.OUT_OF_MEMORY:
+            contender.leave()  # perhaps only for want of what the other side holds
+            _time([seated.pop()], friends=1)
+            (contender := Contender(entry, *seat)).prepare()
+        contenders.append(contender)
+        if contender.fault:
+            contender.leave()
+        else:
+            seated.append(contender)
+    _time(seated, friends=1)
+    return [contender.record(seated if contender in seated else ()) for contender in contenders]
+
+
+class Duel:
+    """Each side's records go to a run of its own."""
+
+    def __init__(self, project: Project, old: Corner, new: Corner, reuse_caches: bool) -> None:
+        check_same_machine(old, new)
+        self._project, self._corners, self._reuse_caches = project, (old, new), reuse_caches
+        self._runs = [Run.new(project.records, corner.session.host.machine) for corner in self._corners]
+        self._sources = [old.source, new.source]
+        self._number = 0
+
+    def _file(self, which: int, record: Record) -> Record:
+        corner = self._corners[which]
+        if (
+            corner.side.commit is None
+            and record.cost.total
+            and self._project.working_source() != corner.source
+        ):
+            self._sources[which] = corner.source.edited()
+        record = replace(record, source=self._sources[which], duel=self._runs[0].name)
+        self._runs[which].append(record)
+        return record
+
+    def round(
+        self, entries: Sequence[Entry], on_start: Callable[[Case], None]
+    ) -> Iterator[tuple[Record, Record]]:
+        """The next round, in new workers. Yields old and new, once they are on disk."""
+        self._number += 1
+        old, new = self._corners
+        if old.session is not new.session and self._number > 1:
+            # Workers inherit their server's addresses and hash seed, which would favour one side every round.
+            old.session.renew()
+            new.session.renew()
+        seats = [
+            corner.session.pool(entries, corner.layout, corner.source, run, self._number, self._reuse_caches)
+            for corner, run in zip(self._corners, self._runs, strict=True)
+        ]
+        order = -1 if self._number % 2 == 0 else 1
+        for entry in entries:
+            on_start(entry.case)
+            before, after = _meet(entry, seats[::order])[::order]
+            yield self._file(0, before), self._file(1, after)
+        for pool, _ in seats:
+            pool.close()
