@@ -1,5 +1,6 @@
 """Measures one case on two sides at once. The sides take many short turns, so both meet the same noise."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,15 +13,22 @@ from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record, State
 from sparse_compile.harness.store import Run
 
-TURNS = 16
-_PACE = Pace(samples=1, sample_seconds=0.008, lead_samples=0.25, warms_gpu=False)
+_LEAST_TURNS, _MOST_TURNS = 16, 48
+_SECONDS = 0.6  # for turns beyond the least
+_PACES = {
+    "cpu": Pace(samples=1, sample_seconds=0.002, lead_samples=0.5),
+    "cuda": Pace(samples=1, sample_seconds=0.005, lead_samples=0.25),
+}
 
 
-def _time(contenders: Sequence[Contender], friends: int) -> None:
+def _time(contenders: Sequence[Contender], device: str) -> None:
     """The order reverses each turn. The GPU is brought to its sustained clock once, and then stays busy."""
-    for turn in range(TURNS):
+    deadline = time.perf_counter() + _SECONDS
+    for turn in range(_MOST_TURNS):
+        if turn >= _LEAST_TURNS and turn % 2 == 0 and time.perf_counter() > deadline:
+            break
         for place, contender in enumerate(contenders[:: -1 if turn % 2 else 1]):
-            contender.take_turn(replace(_PACE, warms_gpu=turn == place == 0), friends)
+            contender.take_turn(replace(_PACES[device], warms_gpu=turn == place == 0), friends=1)
     for contender in contenders:
         contender.leave()
 
@@ -32,20 +40,21 @@ def _meet(entry: Entry, seats: Sequence[tuple[Pool, Round]]) -> list[Record]:
     for pool, _ in seats:
         pool.wait()
 
+    device = seats[0][1].host.device
     contenders: list[Contender] = []
     seated: list[Contender] = []
     for seat in seats:
         (contender := Contender(entry, *seat)).prepare()
         if seated and contender.fault and contender.fault.state is State.OUT_OF_MEMORY:
             contender.leave()  # perhaps only for want of what the other side holds
-            _time([seated.pop()], friends=1)
+            _time([seated.pop()], device)
             (contender := Contender(entry, *seat)).prepare()
         contenders.append(contender)
         if contender.fault:
             contender.leave()
         else:
             seated.append(contender)
-    _time(seated, friends=1)
+    _time(seated, device)
     return [contender.record(seated if contender in seated else ()) for contender in contenders]
 
 

@@ -1,11 +1,15 @@
 """Times a step in turns. A turn is a warm-up and a few samples, with no pause in between."""
 
+import contextlib
 import gc
 import itertools
 import math
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -13,6 +17,7 @@ from sparse_compile.harness import nvml
 from sparse_compile.harness.messages import Pace, Turn
 
 _GPU_WARM_UP_SECONDS = 0.2  # the card needs that long to settle at the clock that it can sustain
+_SPIN_SECONDS = 0.25  # Intel's OpenMP spins for 0.2 s, and GNU's for some milliseconds
 _QUEUE_DEPTH = 512  # launches; with more in flight the host waits for the GPU
 
 Work = Callable[[], object]
@@ -23,6 +28,31 @@ def _host_seconds(work: Work, number: int) -> float:
     for _ in range(number):
         work()
     return (time.perf_counter() - start) / number
+
+
+def _move_to_common_core() -> None:
+    """Cores differ in speed from moment to moment, so rivals start on the same one.
+
+    The thread is moved and not pinned: any thread that it started would be pinned with it.
+    """
+    if sys.platform == "linux":
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {max(allowed)})
+        os.sched_setaffinity(0, allowed)
+
+
+def _wait_for_threads() -> None:
+    """OpenMP's threads spin for a while after an op, on the cores that the next contender needs."""
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while time.perf_counter() < deadline:
+        # A thread's CPU time is brought up to date only at the scheduler's ticks, but its state is current.
+        states = (
+            path.read_text().rpartition(")")[2].split()[0] for path in Path("/proc/self/task").glob("*/stat")
+        )
+        with contextlib.suppress(OSError):  # a thread has just ended
+            if sum(state == "R" for state in states) <= 1:
+                return
+        time.sleep(0.0005)
 
 
 def stays_in_l2(held_bytes: int, output_bytes: int, device: torch.device) -> bool:
@@ -54,9 +84,11 @@ class CpuTimer:
     def _samples(self, pace: Pace) -> Turn:
         self._measure(math.ceil(pace.lead_samples * self._number))
         samples = [self._measure(self._number) for _ in range(pace.samples)]
+        _wait_for_threads()
         return Turn(samples, [], self._number, cold_l2=False)
 
     def turn(self, pace: Pace = Pace()) -> Turn:
+        _move_to_common_core()
         gc.disable()
         try:
             if not self._number:

@@ -25,9 +25,9 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Thresholds:
-    time: Threshold = Threshold(0.07, 1e-6)  # where the CPU sets the pace
+    time: Threshold = Threshold(0.05, 1e-6)  # where the CPU sets the pace
     gpu_time: Threshold = Threshold(0.015, 0.3e-6)  # where the GPU does
-    peak_memory: Threshold = Threshold(0.01, 4096)
+    peak_memory: Threshold = Threshold(0.01, 1024)
     compile_time: Threshold = Threshold(0.25, 1.0)
 
     def changed(self, name: str, **parts: float) -> "Thresholds":
