@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import re
 import shutil
 import statistics
@@ -21,7 +22,6 @@ from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.git import git
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.sides import Side
-from sparse_compile.harness.store import Run
 from sparse_compile.report import export, units
 from sparse_compile.report.export import Fields
 from sparse_compile.report.policy import Thresholds
@@ -30,7 +30,7 @@ from sparse_compile.report.verdicts import Judgement, Verdict
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _IDENTICAL = {"cpu": 200, "cuda": 60}
-_REPEATS = {"cpu": (20, 23), "cuda": (33, 34)}  # of a step's op, before and after: 15% and 3% more
+_REPEATS = {"cpu": (20, 3), "cuda": (33, 1)}  # of a step's op, and those to add: 15% and 3%
 _MORE_MEMORY = 0.02
 _ASV_FACTOR = 1.1  # its default
 
@@ -60,20 +60,11 @@ def _measure(args: argparse.Namespace, project: Project) -> tuple[Side, Side, li
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         device = arena.session(()).host.device
         cases = {"identical": args.identical or _IDENTICAL[device], "planted": args.planted}
-        before, after = _REPEATS[device]
-        fixed = {"on_gpu": device == "cuda", "cases": cases, "repeats": before}
-        old = arena.corner(_commit(project.folder, **fixed, slower_repeats=before, ballast={}))
-        entries = select(old.session.catalog(old.layout), Size.FULL, [], [])
-
-        common.say("Reading the peak memory of the cases that are to grow")
-        growing = [entry for entry in entries if entry.case.suite.endswith("Larger")]
-        run = Run.new(project.records, old.session.host.machine)
-        ballast = {
-            record.case.dimensions["number"]: round(_MORE_MEMORY * record.inspection.peak_memory)
-            for record in old.session.measure(growing, old.layout, old.source, run, 1, save=False)
-            if record.inspection
-        }
-        new = arena.corner(_commit(project.folder, **fixed, slower_repeats=after, ballast=ballast))
+        repeats, more = _REPEATS[device]
+        fixed = {"on_gpu": device == "cuda", "cases": cases, "repeats": repeats}
+        old = arena.corner(_commit(project.folder, **fixed, more_repeats=0, more_memory=0))
+        new = arena.corner(_commit(project.folder, **fixed, more_repeats=more, more_memory=_MORE_MEMORY))
+        entries = select(new.session.catalog(new.layout), Size.FULL, [], [])
         return old.side, new.side, Referee(project, Thresholds()).compare(old, new, entries)
 
 
@@ -95,12 +86,7 @@ def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgemen
     }
     asv = {f: _flagged_by_asv(project, old, new, f) for f in {_ASV_FACTOR, *(1 + r for r in ours.values())}}
     table: list[Fields] = []
-    for suite, metric in (
-        ("Same", "time"),
-        ("Same", "peak_memory"),
-        ("Slower", "time"),
-        ("Larger", "peak_memory"),
-    ):
+    for suite, metric in itertools.product(["Same", "Worse"], ours):
         members = [judgement for judgement in judgements if judgement.case.suite.endswith(suite)]
         findings = [finding for judgement in members if (finding := judgement.finding(metric))]
         if len(findings) < len(members):
@@ -110,7 +96,7 @@ def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgemen
         shown = Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED
         table.append(
             {
-                "code": "identical" if suite == "Same" else suite.lower(),
+                "code": "identical" if suite == "Same" else "planted",
                 "metric": metric,
                 "cases": len(members),
                 "median change": units.change(statistics.median(finding.ratio or 1 for finding in findings)),

@@ -17,6 +17,7 @@ from sparse_compile.harness.session import Session
 # What each peer's variants import, and how to get it.
 _PEERS = {
     "torchao": ("torchao.sparsity", "pip install 'torchao<0.19'"),
+    "bitsandbytes": ("bitsandbytes", "pip install bitsandbytes"),
     "transformers": ("transformers", "pip install transformers"),
     "xformers": ("xformers.ops", "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"),
     "segment-anything-fast": (

@@ -130,7 +130,7 @@ def _calibrate(parser: Parser) -> None:
         type=_positive,
         default=20,
         metavar="N",
-        help="slower and larger cases (default: 20 each)",
+        help="slower and larger cases (default: 20)",
     )
     option("--keep", type=Path, metavar="DIR", help="leave the project and its records there")
     _format(parser, default="markdown")

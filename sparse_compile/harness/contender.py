@@ -86,6 +86,13 @@ class Contender:
             self._crowded |= (turn.gpu_processes or 0) > self._pool.size + friends
         self._timing += self._spent - before
 
+    def lowers_clock(self, pace: Pace) -> bool:
+        """Whether the GPU cannot keep its top clock under this step. The turn that tells is not recorded."""
+        before = self._spent
+        turn = self._call("turn", replace(pace, warms_gpu=True))
+        self._timing += self._spent - before
+        return turn is not None and not turn.at_top_clock
+
     def leave(self) -> None:
         self._call("finish")
         if self._worker is None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from sparse_compile.harness import contest
 from sparse_compile.harness.arena import Corner, check_same_machine
 from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.contender import Contender
@@ -15,47 +16,22 @@ from sparse_compile.harness.store import Run
 
 _LEAST_TURNS, _MOST_TURNS = 16, 48
 _SECONDS = 0.6  # for turns beyond the least
-_PACES = {
+_SHORT = {
     "cpu": Pace(samples=1, sample_seconds=0.002, lead_samples=0.5),
-    "cuda": Pace(samples=1, sample_seconds=0.005, lead_samples=0.25),
+    "cuda": Pace(samples=1, sample_seconds=0.005, lead_samples=0.25, warms_gpu=False),
 }
 
 
-def _time(contenders: Sequence[Contender], device: str) -> None:
-    """The order reverses each turn. The GPU is brought to its sustained clock once, and then stays busy."""
+def _take_turns(contenders: Sequence[Contender], pace: Pace, least: int, most: int) -> None:
+    """The order reverses each turn."""
     deadline = time.perf_counter() + _SECONDS
-    for turn in range(_MOST_TURNS):
-        if turn >= _LEAST_TURNS and turn % 2 == 0 and time.perf_counter() > deadline:
+    for turn in range(most):
+        if turn >= least and turn % 2 == 0 and time.perf_counter() > deadline:
             break
-        for place, contender in enumerate(contenders[:: -1 if turn % 2 else 1]):
-            contender.take_turn(replace(_PACES[device], warms_gpu=turn == place == 0), friends=1)
+        for contender in contenders[:: -1 if turn % 2 else 1]:
+            contender.take_turn(pace, friends=1)
     for contender in contenders:
         contender.leave()
-
-
-def _meet(entry: Entry, seats: Sequence[tuple[Pool, Round]]) -> list[Record]:
-    """Returns a record for each seat."""
-    for pool, _ in seats:
-        pool.expect([entry])
-    for pool, _ in seats:
-        pool.wait()
-
-    device = seats[0][1].host.device
-    contenders: list[Contender] = []
-    seated: list[Contender] = []
-    for seat in seats:
-        (contender := Contender(entry, *seat)).prepare()
-        if seated and contender.fault and contender.fault.state is State.OUT_OF_MEMORY:
-            contender.leave()  # perhaps only for want of what the other side holds
-            _time([seated.pop()], device)
-            (contender := Contender(entry, *seat)).prepare()
-        contenders.append(contender)
-        if contender.fault:
-            contender.leave()
-        else:
-            seated.append(contender)
-    _time(seated, device)
-    return [contender.record(seated if contender in seated else ()) for contender in contenders]
 
 
 class Duel:
@@ -67,6 +43,46 @@ class Duel:
         self._runs = [Run.new(project.records, corner.session.host.machine) for corner in self._corners]
         self._sources = [old.source, new.source]
         self._number = 0
+        self._capped: dict[Case, bool] = {}
+
+    def _time(self, contenders: Sequence[Contender]) -> None:
+        """A step that runs into the GPU's power cap gets a contest's long turns.
+
+        In the pauses between short ones the card would recover, and run it up to a tenth too fast.
+        """
+        device = self._corners[0].session.host.device
+        if not contenders:
+            return
+        case, short = contenders[0].entry.case, _SHORT[device]
+        if device == "cuda" and (case not in self._capped or len(contenders) == 1):
+            self._capped[case] = any(contender.lowers_clock(short) for contender in contenders)
+        if self._capped.get(case):
+            _take_turns(contenders, Pace(), contest.TURNS, contest.TURNS)
+        else:
+            _take_turns(contenders, short, _LEAST_TURNS, _MOST_TURNS)
+
+    def _meet(self, entry: Entry, seats: Sequence[tuple[Pool, Round]]) -> list[Record]:
+        """Returns a record for each seat."""
+        for pool, _ in seats:
+            pool.expect([entry])
+        for pool, _ in seats:
+            pool.wait()
+
+        contenders: list[Contender] = []
+        seated: list[Contender] = []
+        for seat in seats:
+            (contender := Contender(entry, *seat)).prepare()
+            if seated and contender.fault and contender.fault.state is State.OUT_OF_MEMORY:
+                contender.leave()  # perhaps only for want of what the other side holds
+                self._time([seated.pop()])
+                (contender := Contender(entry, *seat)).prepare()
+            contenders.append(contender)
+            if contender.fault:
+                contender.leave()
+            else:
+                seated.append(contender)
+        self._time(seated)
+        return [contender.record(seated if contender in seated else ()) for contender in contenders]
 
     def _file(self, which: int, record: Record) -> Record:
         corner = self._corners[which]
@@ -97,7 +113,7 @@ class Duel:
         order = -1 if self._number % 2 == 0 else 1
         for entry in entries:
             on_start(entry.case)
-            before, after = _meet(entry, seats[::order])[::order]
+            before, after = self._meet(entry, seats[::order])[::order]
             yield self._file(0, before), self._file(1, after)
         for pool, _ in seats:
             pool.close()

@@ -15,8 +15,10 @@ def git(repo: Path, *arguments: str) -> str:
 
 
 def find_commit(repo: Path, revision: str) -> str | None:
+    verify = "rev-parse", "--verify", "--quiet", "--end-of-options"
     try:
-        found = git(repo, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        # In two steps: git would take a suffix for part of `:/text` or of `main@{date`.
+        found = git(repo, *verify, git(repo, *verify, revision) + "^{commit}")
     except UsageError:
         return None
     return found if found.isalnum() else None  # `^main` verifies too, and is a range

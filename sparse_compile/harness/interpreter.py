@@ -21,6 +21,7 @@ class Package:
     version: str
     requires: list[str]
     extras: list[str]
+    entry_points: str
     origin: dict[str, Any] | None  # its direct_url.json, unless it came from an index
 
 

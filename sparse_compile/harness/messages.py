@@ -36,7 +36,7 @@ class Pace:
     samples: int = 4
     sample_seconds: float = 0.025
     lead_samples: float = 1  # the steps that go untimed at first, in samples
-    warms_gpu: bool = True  # off if a rival has kept it under load until now
+    warms_gpu: bool = True  # until it has settled at the clock that it can sustain
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Turn:
     clock: int | None = None
     throttled: bool = False  # by heat or by the hardware's brake, rather than by the ordinary power cap
     gpu_processes: int | None = None
+    at_top_clock: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     clock: int | None  # MHz
     throttled: bool
     processes: int | None
+    at_top_clock: bool = False
 
 
 @functools.cache
@@ -24,6 +25,11 @@ def _gpu() -> Any:
     pynvml.nvmlInit()
     # NVML's indices ignore CUDA_VISIBLE_DEVICES.
     return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+
+
+@functools.cache
+def _top_clock() -> int:
+    return pynvml.nvmlDeviceGetMaxClockInfo(_gpu(), pynvml.NVML_CLOCK_SM)
 
 
 def driver_version() -> str | None:
@@ -37,9 +43,10 @@ def driver_version() -> str | None:
 def read() -> Reading:
     try:
         return Reading(
-            pynvml.nvmlDeviceGetClockInfo(_gpu(), pynvml.NVML_CLOCK_SM),
+            clock := pynvml.nvmlDeviceGetClockInfo(_gpu(), pynvml.NVML_CLOCK_SM),
             bool(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(_gpu()) & _SLOWDOWNS),
             len(pynvml.nvmlDeviceGetComputeRunningProcesses(_gpu())),
+            clock > 0.97 * _top_clock(),
         )
     except pynvml.NVMLError:
         return Reading(None, False, None)

@@ -12,6 +12,7 @@ if __name__ == "__main__":
             "version": about["Version"],
             "requires": found.requires or [],
             "extras": about.get_all("Provides-Extra") or [],
+            "entry_points": found.read_text("entry_points.txt") or "",
             "origin": json.loads(found.read_text("direct_url.json") or "null"),
         }
         for found in metadata.distributions()

@@ -121,6 +121,7 @@ class _Build:
         fields += [f"Requires-Dist: {text}" for text in package.requires]
         fields += [f"Provides-Extra: {text}" for text in package.extras]
         files = {"METADATA": "\n".join(fields) + "\n", _STAND_IN: ""}
+        files["entry_points.txt"] = package.entry_points  # a build finds setuptools' own commands there
         files["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in [*files, "RECORD"])
         folder.mkdir()
         for file, text in files.items():

@@ -79,7 +79,7 @@ class CpuTimer:
         number = 1
         while (seconds := self._measure(number)) * number < sample_seconds / 2:
             number *= 2
-        self._number, self._step_seconds = max(1, round(sample_seconds / seconds)), seconds
+        self._step_seconds = seconds
 
     def _samples(self, pace: Pace) -> Turn:
         self._measure(math.ceil(pace.lead_samples * self._number))
@@ -91,8 +91,9 @@ class CpuTimer:
         _move_to_common_core()
         gc.disable()
         try:
-            if not self._number:
+            if not self._step_seconds:
                 self._calibrate(pace.sample_seconds)
+            self._number = max(1, round(pace.sample_seconds / self._step_seconds))
             return self._samples(pace)
         finally:
             gc.enable()

@@ -126,8 +126,8 @@ class Trial:
 
         program = Program(workload, case.mode, device)
         self._step = step = program.step(gradients, whole=True)
-        with torch_internals.generated_code() if self._export else contextlib.nullcontext([]) as modules:
-            compilation, losses = self._warm_up(step, workload, case.mode)
+        modules = self._scope.enter_context(torch_internals.generated_code()) if self._export else []
+        compilation, losses = self._warm_up(step, workload, case.mode)
         peak = memory.peak(step, list(steps.trained_leaves(workload).values()), device) - not_ours - for_check
         if workload.loss is not None:
             peak -= memory.footprint(gradients, device)

@@ -22,6 +22,7 @@ def grid(count, gpu_paced):
         (op, width, mode)
         for width, op, mode in itertools.product(WIDTHS, OPS, MODES)
         if not (gpu_paced and planted.ON_GPU and mode == "eager" and width in WIDTHS[:2])
+        if (op, width) != ("matmul", 2048)  # the next smaller reaches an H200's power cap already
     ]
     cases = [((op, width, n), mode) for n, (op, width, mode) in zip(range(count), itertools.cycle(kinds))]
     return [shape for shape, _ in cases], {"full": [Where(shape=[shape], mode=mode) for shape, mode in cases]}
@@ -31,7 +32,7 @@ class _Repeated(Suite):
     shape_names = ("op", "width", "number")
     variants = ["dense"]
 
-    def workload(self, shape, device, repeats, ballast=0):
+    def workload(self, shape, device, repeats, more_memory=0):
         op, width, _ = shape
         rows, dtype = (16 * width, torch.bfloat16) if planted.ON_GPU else (4 * width, torch.float32)
         x = torch.randn(rows // 4 if op == "matmul" else rows, width, device=device, dtype=dtype)
@@ -42,7 +43,14 @@ class _Repeated(Suite):
                 y = OPS[op](x, w)
             return y
 
-        return Workload(step, (x, w, torch.zeros(ballast, device=device, dtype=torch.uint8)))
+        peak = 3 * x.nbytes + w.nbytes  # two results are alive at once
+        if planted.ON_GPU:  # with cuBLAS's workspace
+            before = torch.cuda.memory_allocated()
+            step(x, w, None)
+            peak += torch.cuda.memory_allocated() - before
+        return Workload(
+            step, (x, w, torch.zeros(round(more_memory * peak), device=device, dtype=torch.uint8))
+        )
 
 
 class Same(_Repeated):
@@ -52,15 +60,8 @@ class Same(_Repeated):
         return self.workload(shape, device, planted.REPEATS)
 
 
-class Slower(_Repeated):
+class Worse(_Repeated):
     shapes, sizes = grid(planted.CASES["planted"], gpu_paced=True)
 
     def build(self, shape, variant, device):
-        return self.workload(shape, device, planted.SLOWER_REPEATS)
-
-
-class Larger(_Repeated):
-    shapes, sizes = grid(planted.CASES["planted"], gpu_paced=True)
-
-    def build(self, shape, variant, device):
-        return self.workload(shape, device, planted.REPEATS, planted.BALLAST.get(shape[-1], 0))
+        return self.workload(shape, device, planted.REPEATS + planted.MORE_REPEATS, planted.MORE_MEMORY)
