@@ -7,8 +7,8 @@ BIN := .venv/bin
 bench: .venv/installed
 	$(BIN)/sparse-compile run $(ARGS)
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+test: lint .venv/tools
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,3 +19,9 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev,bitsandbytes,torchao,transformers]"
 	touch $@
+
+# actionlint checks the workflows. With neither it nor micromamba, that one test is skipped, and says so.
+.venv/tools: | .venv/installed
+	if ! command -v actionlint && command -v micromamba; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint; \
+	fi

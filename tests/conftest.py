@@ -1,8 +1,11 @@
+import json
 import os
 import subprocess
 import sys
 import textwrap
 import warnings
+import zipfile
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -11,7 +14,7 @@ import torch
 from sparse_compile.cli import main
 from sparse_compile.harness.cases import Case, Mode
 from sparse_compile.harness.records import Inspection, Machine, Record, Source, Stack, State, Timing
-from sparse_compile.harness.store import read_records
+from sparse_compile.harness.store import Run, read_records
 from sparse_compile.ops.backends import BACKENDS
 
 GPU = pytest.mark.gpu
@@ -94,6 +97,22 @@ class Scratch:
         self.git("commit", "-q", "--allow-empty", "-m", "Change")
         return self.git("rev-parse", "HEAD")
 
+    def configure(self, **settings):
+        path = self.path / "asv.conf.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+    def store(self, records):
+        (folder := self.path / ".asv/results/records" / records[0].machine.name).mkdir(
+            parents=True, exist_ok=True
+        )
+        for record in records:
+            Run(folder / f"{record.run}.jsonl").append(record)
+
+    def call(self, capsys, *arguments):
+        """A command that measures nothing, in this process. Returns its status, output and errors."""
+        capsys.readouterr()
+        return main([*arguments, "--config", str(self.path / "asv.conf.json")]), *capsys.readouterr()
+
     def start(self, module, *arguments, **env):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [self.python, "-m", module, *arguments]
@@ -130,21 +149,64 @@ def scratch(new_scratch):
 def make_record():
     """Made-up records, for the code that only reads them."""
 
-    def make(variant="dense", time=1e-3, state=State.OK, run="a", round=1, second=0, **fields):
-        case = Case("toy.Toy", 1, "4x8", (), variant, Mode.EAGER, "dense", None, {"M": 4, "K": 8})
-        seen = Inspection(1e-4, 1e-3, (1.0,), True, 2**20, False, (), None, None, 2e9, None)
-        measured = {"timing": Timing((time,) * 4, 10, (), False, (), ()), "inspection": seen}
+    def make(
+        variant="dense", time=1e-3, state=State.OK, run="a", round=1, second=0, host=(), seen=(), **fields
+    ):
+        """`time` is one figure or the samples, and `seen` has fields of the inspection."""
+        mode = Mode.MAX_AUTOTUNE if "compilation" in seen else Mode.EAGER
+        case = Case("toy.Toy", 1, "4x8", (), variant, mode, "dense", None, {"M": 4, "K": 8})
+        inspection = Inspection(1e-4, 1e-3, (1.0,), True, 2**20, False, (), None, None, 2e9, None)
+        samples = time if isinstance(time, tuple) else (time,) * 4
+        timing = Timing(samples, 10, host, False, (), (variant,) * ("duel" in fields))
+        measured = {"timing": timing, "inspection": replace(inspection, **dict(seen))}
+        fields.setdefault("source", Source("a" * 40, 0))
+        fields.setdefault("machine", Machine("box", "Linux", "x86_64", "Some CPU", 2, None))
+        fields.setdefault("stack", Stack("3.11", {"torch": "2.13.0"}))
         return Record(
             case=case,
             state=state,
-            source=Source("a" * 40, 0),
-            machine=Machine("box", "Linux", "x86_64", "Some CPU", 2, None),
-            stack=Stack("3.11", {"torch": "2.13.0"}),
             run=run,
             round=round,
             finished=datetime(2026, 1, 1, second=second, tzinfo=UTC),
             **(measured if state is State.OK else {}),
             **fields,
         )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_sides(make_record):
+    """Made-up rounds of one case in a comparison. Takes each side's fields: a dict, or one for each round."""
+
+    def make(old, new, rounds=4, **shared):
+        return [
+            [
+                make_record(run=run, round=number, duel="old", **shared | fields)
+                for number, fields in enumerate(side if isinstance(side, list) else [side] * rounds, 1)
+            ]
+            for run, side in (("old", old), ("new", new))
+        ]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_wheel():
+    def make(folder, name, version, code="", requires=()):
+        folder.mkdir(parents=True, exist_ok=True)
+        module = name.replace("-", "_")
+        about = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *requires]
+        files = {
+            f"{module}/__init__.py": f"__version__ = {version!r}\n{code}",
+            f"{module}-{version}.dist-info/METADATA": "\nRequires-Dist: ".join(about) + "\n",
+            f"{module}-{version}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
+        }
+        record = f"{module}-{version}.dist-info/RECORD"
+        files[record] = "".join(f"{file},,\n" for file in [*files, record])
+        with zipfile.ZipFile(path := folder / f"{module}-{version}-py3-none-any.whl", "w") as wheel:
+            for file, text in files.items():
+                wheel.writestr(file, text)
+        return path
 
     return make

@@ -30,3 +30,13 @@ def test_a_case_cannot_retune_the_compiler_for_the_next():
         torch.set_float32_matmul_precision("high")
     assert not torch._inductor.config.coordinate_descent_tuning
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.gpu
+def test_the_reason_for_a_skipped_cuda_graph_is_heard():
+    log = torch_internals.CompilerLog()
+    with log.listening():
+        torch.compile(lambda x: x.add_(1), mode="reduce-overhead")(torch.ones(8, device="cuda"))
+    torch_internals.reset_compiler()
+    (reason,) = log.skips
+    assert "mutated inputs" in reason
