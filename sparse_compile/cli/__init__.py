@@ -8,6 +8,11 @@ from collections.abc import Sequence
 from sparse_compile.cli import options
 from sparse_compile.harness.errors import UsageError
 
+_AFTER_INTERRUPT = {
+    "run": " Finished cases are kept; `sparse-compile run --resume` does the rest.",
+    "compare": " Finished rounds are kept; --stored judges them.",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = options.parser().parse_args(argv)
@@ -22,8 +27,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sparse-compile: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        hint = " Finished cases are kept; `sparse-compile run --resume` does the rest." * (
-            args.command == "run"
-        )
-        print(f"\nInterrupted.{hint}", file=sys.stderr)
+        print(f"\nInterrupted.{_AFTER_INTERRUPT.get(args.command, '')}", file=sys.stderr)
         return 130

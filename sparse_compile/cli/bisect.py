@@ -99,7 +99,7 @@ def main(args: argparse.Namespace) -> int:
     referee, line = Referee.of(args, project), _points(args, project)
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         good, bad = arena.corner(line[0].side), arena.corner(line[-1].side)
-        entries = {entry.case: entry for entry in common.entries_of(args, bad)}
+        entries = {entry.case: entry for entry in common.entries_of(args, bad, good)}
         judgements = referee.compare(good, bad, list(entries.values()))
         regressed = [judgement for judgement in judgements if judgement.regressions]
         if not regressed:

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from sparse_compile.harness.arena import Corner
 from sparse_compile.harness.cases import Entry, Mode, Size, select
+from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.pins import Index, locate
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.sides import Side, parse_stack
@@ -31,6 +32,13 @@ def stack_of(args: argparse.Namespace, project: Project) -> Side:
     return parse_stack(args.stack, project, index)
 
 
-def entries_of(args: argparse.Namespace, corner: Corner) -> list[Entry]:
+def entries_of(args: argparse.Namespace, corner: Corner, other: Corner | None = None) -> list[Entry]:
+    """If the suites load only on the other side, they are listed there, and their cases fail on this one."""
+    try:
+        catalog = corner.session.catalog(corner.layout)
+    except UsageError:
+        if other is None:
+            raise
+        catalog = other.session.catalog(other.layout)
     size = Size(args.size or Size.default_for(corner.session.host.device))
-    return select(corner.session.catalog(corner.layout), size, args.bench, [Mode(mode) for mode in args.mode])
+    return select(catalog, size, args.bench, [Mode(mode) for mode in args.mode])

@@ -62,7 +62,9 @@ def _threshold(parser: Parser) -> None:
 def _judging(parser: Parser) -> None:
     _measuring(parser)
     _rounds(parser, "the rounds that every case gets (default: 2)")
-    parser.add_argument("--max-rounds", type=_positive, metavar="N", help="that a suspect gets (default: 12)")
+    parser.add_argument(
+        "--max-rounds", type=_positive, metavar="N", help="that an undecided case gets (default: 12)"
+    )
     _threshold(parser)
     _format(parser)
 

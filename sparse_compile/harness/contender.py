@@ -86,6 +86,10 @@ class Contender:
             self._crowded |= (turn.gpu_processes or 0) > self._pool.size + friends
         self._timing += self._spent - before
 
+    @property
+    def samples(self) -> list[float]:
+        return [sample for turn in self._turns for sample in turn.samples]
+
     def lowers_clock(self, pace: Pace) -> bool:
         """Whether the GPU cannot keep its top clock under this step. The turn that tells is not recorded."""
         before = self._spent
@@ -141,7 +145,7 @@ class Contender:
                 traceback=scrub(fault.traceback, round_.layout)[-2000:],
             )
         timing = Timing(
-            samples=tuple(float(f"{s:.5g}") for turn in turns for s in turn.samples),
+            samples=tuple(float(f"{s:.5g}") for s in self.samples),
             number=turns[0].number,
             host_samples=tuple(float(f"{s:.5g}") for turn in turns for s in turn.host_samples),
             cold_l2=turns[0].cold_l2,

@@ -9,24 +9,32 @@ from sparse_compile.harness.arena import Corner, check_same_machine
 from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.contender import Contender
 from sparse_compile.harness.messages import Pace
+from sparse_compile.harness.metrics import log_ratios, median_error
 from sparse_compile.harness.pool import Pool, Round
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record, State
 from sparse_compile.harness.store import Run
 
 _LEAST_TURNS, _MOST_TURNS = 16, 48
-_SECONDS = 0.6  # for turns beyond the least
+_SECONDS = 2  # for turns beyond the least
+_STEADY = 0.005  # the error of a round's ratio under which more turns are of no use
 _SHORT = {
     "cpu": Pace(samples=1, sample_seconds=0.002, lead_samples=0.5),
     "cuda": Pace(samples=1, sample_seconds=0.005, lead_samples=0.25, warms_gpu=False),
 }
 
 
+def _is_steady(contenders: Sequence[Contender]) -> bool:
+    if len(contenders) < 2 or any(contender.fault for contender in contenders):
+        return True
+    return median_error(log_ratios(*(contender.samples for contender in contenders))) < _STEADY
+
+
 def _take_turns(contenders: Sequence[Contender], pace: Pace, least: int, most: int) -> None:
-    """The order reverses each turn."""
+    """The order reverses each turn. Further turns cost far less than a further round."""
     deadline = time.perf_counter() + _SECONDS
     for turn in range(most):
-        if turn >= least and turn % 2 == 0 and time.perf_counter() > deadline:
+        if turn >= least and turn % 2 == 0 and (time.perf_counter() > deadline or _is_steady(contenders)):
             break
         for contender in contenders[:: -1 if turn % 2 else 1]:
             contender.take_turn(pace, friends=1)

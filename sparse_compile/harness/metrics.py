@@ -1,5 +1,6 @@
 """The figures that are read off a record. Lower is better for each, which is all that asv understands."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,22 @@ class Metric:
     def median(self, rounds: list[Record]) -> float | None:
         samples = self.samples(rounds)
         return statistics.median(samples) if samples else None
+
+
+def logarithm(seconds: float) -> float:
+    """A figure of zero has none, and counts as a nanosecond."""
+    return math.log(max(seconds, 1e-9))
+
+
+def log_ratios(old: Sequence[float], new: Sequence[float]) -> list[float]:
+    """Of samples that were taken side by side."""
+    return [logarithm(after) - logarithm(before) for before, after in zip(old, new, strict=True)]
+
+
+def median_error(values: Sequence[float]) -> float:
+    """The standard error of their median, from their median deviation."""
+    middle = statistics.median(values)
+    return 1.253 * 1.483 * statistics.median(abs(value - middle) for value in values) / math.sqrt(len(values))
 
 
 def _of_compilation(name: str, unit: str, field: str) -> Metric:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from scipy import special
 
-_TINY = 1e-9  # seconds: a figure of zero has no logarithm
+from sparse_compile.harness.metrics import log_ratios, logarithm, median_error
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,6 @@ class Estimate:
         return self.value - margin, self.value + margin
 
 
-def _log(value: float) -> float:
-    return math.log(max(value, _TINY))
-
-
 def _mean_of_rounds(values: Sequence[float], least_deviation: float = 0) -> Estimate:
     """Yuen's trimmed mean: from eight rounds on, one stray process at either end counts for nothing."""
     count, cut = len(values), len(values) // 8
@@ -40,27 +36,19 @@ def _mean_of_rounds(values: Sequence[float], least_deviation: float = 0) -> Esti
     return Estimate(statistics.fmean(kept), error, len(kept) - 1)
 
 
-def _median_error(values: Sequence[float]) -> float:
-    middle = statistics.median(values)
-    return 1.253 * 1.483 * statistics.median(abs(value - middle) for value in values) / math.sqrt(len(values))
-
-
 def paired(old: Sequence[Sequence[float]], new: Sequence[Sequence[float]]) -> Estimate:
     """Takes each round's samples, where a sample of either side was taken right beside the other's.
 
     A few rounds can agree by luck, so they are never believed to agree better than their own turns do.
     """
-    rounds = [
-        [_log(after) - _log(before) for before, after in zip(olds, news, strict=True)]
-        for olds, news in zip(old, new, strict=True)
-    ]
-    within = statistics.median(map(_median_error, rounds))
+    rounds = [log_ratios(*samples) for samples in zip(old, new, strict=True)]
+    within = statistics.median(map(median_error, rounds))
     return _mean_of_rounds([statistics.median(turns) for turns in rounds], within)
 
 
 def unpaired(old: Sequence[Sequence[float]], new: Sequence[Sequence[float]]) -> Estimate:
     """Welch's comparison of the rounds' medians."""
-    before, after = (_mean_of_rounds([_log(statistics.median(r)) for r in side]) for side in (old, new))
+    before, after = (_mean_of_rounds([logarithm(statistics.median(r)) for r in side]) for side in (old, new))
     variance = before.error**2 + after.error**2
     if variance in (0, math.inf):
         return Estimate(after.value - before.value, variance)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from sparse_compile.harness import metrics
-from sparse_compile.harness.cases import Case
+from sparse_compile.harness.cases import Case, Mode
 from sparse_compile.harness.kinds import KINDS
 from sparse_compile.harness.metrics import Metric
 from sparse_compile.harness.records import Record, State, decisive
@@ -237,10 +237,10 @@ def judge(
 
 
 def is_open(judgement: Judgement, least_rounds: int, most_rounds: int) -> bool:
-    """Whether a case deserves another round. Suspects get the most; mere noise gets half as many."""
-    rounds = len(judgement.new)
+    """Whether a case deserves another round. One that compiles, and is merely noisy, gets half as many."""
     if all(record.state is State.UNSUPPORTED for record in (*judgement.old, *judgement.new)):
         return False
     doubts = [finding for finding in judgement.findings if finding.verdict is Verdict.INCONCLUSIVE]
-    limit = most_rounds if any(doubt.suspect for doubt in doubts) else most_rounds / 2 if doubts else 0
-    return rounds < max(least_rounds, limit)
+    is_costly = judgement.case.mode is Mode.MAX_AUTOTUNE and not any(doubt.suspect for doubt in doubts)
+    limit = 0 if not doubts else most_rounds / 2 if is_costly else most_rounds
+    return len(judgement.new) < max(least_rounds, limit)

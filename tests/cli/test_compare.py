@@ -5,8 +5,6 @@ import shlex
 
 import pytest
 
-from sparse_compile.harness.records import State
-
 SUITE = """
 import lib
 
@@ -125,12 +123,16 @@ def test_profile_writes_a_trace_and_the_generated_code(repo, tmp_path):
     assert repo.records() == before
 
 
-def test_a_comparison_that_measured_nothing_is_no_pass(scratch):
+def test_a_side_that_does_not_import_is_a_regression_and_a_comparison_with_it_no_pass(scratch, capsys):
     scratch.suite(SUITE)
     scratch.commit({"lib.py": OLD})
-    done = scratch.cli("compare", "main", ".", "--device=cpu", "-b", "broken, eager|cudagraph", status=2)
-    assert "nothing was compared" in done.stderr
-    assert {record.state for record in scratch.records()} == {State.FAILED, State.UNSUPPORTED}
+    scratch.write({"lib.py": "1 / 0"})
+    done = scratch.cli(
+        "compare", "main", ".", "--device=cpu", "-b", "same, eager", "--max-rounds=1", status=1
+    )
+    assert "ok → failed: benchmarks.toy does not import: ZeroDivisionError" in done.stdout
+    status, _, err = scratch.call(capsys, "compare", ".", "main", "--stored")
+    assert (status, "nothing was compared" in err) == (2, True)
 
 
 def test_calibrate_counts_verdicts_beside_asvs(scratch):
