@@ -86,5 +86,8 @@ def main(args: argparse.Namespace) -> int:
     if any(judgement.verdict is Verdict.REGRESSED for judgement in outcome.judgements):
         return 1
     if not any(judgement.is_measured or judgement.regressions for judgement in outcome.judgements):
-        raise UsageError("nothing was compared: no case is ok on both sides")
+        first = outcome.judgements[0]
+        raise UsageError(
+            f"nothing was compared: no case is ok on both sides; {first.case} is {first.findings[0].text}"
+        )
     return 0

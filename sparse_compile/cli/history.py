@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
             f"versions of {args.along}",
         )
     else:
-        order = git(project.repo, "rev-list", "--topo-order", "--reverse", commit_of(project.repo, "HEAD"))
+        order = git(project.repo, "rev-list", "--first-parent", "--reverse", commit_of(project.repo, "HEAD"))
         everything, what = axes.along_commits(records, order.split()), "commits"
     found = [(one, history.change_points(one, thresholds)) for one in everything if len(one.points) > 1]
     if not found:
