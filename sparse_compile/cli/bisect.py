@@ -13,7 +13,7 @@ from sparse_compile.cli import common
 from sparse_compile.cli.referee import Referee, reproducer, show
 from sparse_compile.harness import points, sides
 from sparse_compile.harness.arena import Arena, Corner
-from sparse_compile.harness.cases import Entry
+from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.git import find_commit
 from sparse_compile.harness.points import Point
@@ -61,6 +61,21 @@ def _halfway(thresholds: Thresholds, aspect: str, ratio: float | None) -> Thresh
     return thresholds
 
 
+def _regressions(judgements: list[Judgement]) -> list[tuple[Case, str]]:
+    return [(j.case, finding.aspect) for j in judgements for finding in j.regressions]
+
+
+def _decided(*sought: tuple[Case, str]) -> Callable[[list[Judgement]], bool]:
+    """Noise in anything else is not worth another round."""
+    return lambda judgements: (
+        not any(
+            finding.verdict is Verdict.INCONCLUSIVE and (judgement.case, finding.aspect) in sought
+            for judgement in judgements
+            for finding in judgement.findings
+        )
+    )
+
+
 class _Hunt:
     """For the worst regression between the ends."""
 
@@ -74,7 +89,8 @@ class _Hunt:
 
     def is_bad(self, point: Point) -> bool | None:
         try:
-            (judgement,) = self._referee.compare(self._good, self._arena.corner(point.side), [self._entry])
+            corner, decided = self._arena.corner(point.side), _decided((self._entry.case, self.aspect))
+            (judgement,) = self._referee.compare(self._good, corner, [self._entry], decided)
             verdict, why = self._read(judgement)
         except UsageError as error:
             verdict, why = None, str(error)
@@ -100,13 +116,16 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         good, bad = arena.corner(line[0].side), arena.corner(line[-1].side)
         entries = {entry.case: entry for entry in common.entries_of(args, bad, good)}
-        judgements = referee.compare(good, bad, list(entries.values()))
+        judgements = referee.compare(
+            good, bad, list(entries.values()), lambda so_far: bool(_regressions(so_far))
+        )
         regressed = [judgement for judgement in judgements if judgement.regressions]
         if not regressed:
             raise UsageError(
                 f"no case is worse at {line[-1].side.label} than at {line[0].side.label} "
                 f"({summary(judgements)}), so there is nothing to bisect"
             )
+        at_the_ends = _regressions(regressed)
         hunt = _Hunt(arena, referee, good, regressed[0], entries[regressed[0].case])
         sought = f"{regressed[0].case} {hunt.aspect}"
         common.say(
@@ -117,16 +136,14 @@ def main(args: argparse.Namespace) -> int:
         old, new = line[last].side, line[first].side
         if len(line) > 2:
             suspects = [entries[judgement.case] for judgement in regressed]
-            judgements = referee.compare(arena.corner(old), arena.corner(new), suspects)
+            judgements = referee.compare(
+                arena.corner(old), arena.corner(new), suspects, _decided(*at_the_ends)
+            )
 
-    explained = {(j.case, finding.aspect) for j in judgements for finding in j.regressions}
-    notes = [
-        f"Not explained by this step: {j.case} {finding.aspect}"
-        for j in regressed
-        for finding in j.regressions
-        if (j.case, finding.aspect) not in explained
-    ]
-    if (regressed[0].case, hunt.aspect) not in explained:
+    explained = _regressions(judgements)
+    others = [sought for sought in at_the_ends if sought not in explained]
+    notes = [f"Not explained by this step: {case} {aspect}" for case, aspect in others]
+    if at_the_ends[0] not in explained:
         notes.append(f"No one step holds the regression. Half of it is there by: {line[first]}")
     elif first - last > 1:
         notes += [f"Could not be told: {point}" for point in line[last + 1 : first]]

@@ -39,7 +39,14 @@ class Referee:
         most = args.max_rounds or max(MOST_ROUNDS, args.rounds or 0)
         return cls(project, thresholds, min(args.rounds or LEAST_ROUNDS, most), most, args.reuse_caches)
 
-    def compare(self, old: Corner, new: Corner, entries: Sequence[Entry]) -> list[Judgement]:
+    def compare(
+        self,
+        old: Corner,
+        new: Corner,
+        entries: Sequence[Entry],
+        is_enough: Callable[[list[Judgement]], bool] = lambda _: False,
+    ) -> list[Judgement]:
+        """`is_enough` ends it before every case is decided."""
         new.session.check_compiler(entries)
         duel, device = Duel(self.project, old, new, self.reuse_caches), new.session.host.device
         olds: list[Record] = []
@@ -57,7 +64,8 @@ class Referee:
                     display.advance(after)
             judgements = verdicts.judge(olds, news, self.thresholds, self.acceptances)
             open_ = {j.case for j in judgements if verdicts.is_open(j, self.least_rounds, self.most_rounds)}
-            if not (entries := [entry for entry in entries if entry.case in open_]):
+            entries = [entry for entry in entries if entry.case in open_]
+            if not entries or (number >= self.least_rounds and is_enough(judgements)):
                 return judgements
 
 

@@ -15,7 +15,7 @@ class Series:
     """Records that differ in one thing only."""
 
     machine: Machine
-    stack: Stack  # without the package that varies
+    stack: Stack  # of the package that varies, it has at most the kind of build, such as +cpu
     source: Source | None  # None if it is what varies
     points: dict[str, list[Record]]  # by commit or version, oldest first
 
@@ -48,7 +48,7 @@ def along_versions(records: Iterable[Record], package: str) -> list[Series]:
     for version, record in sorted(placed, key=lambda pair: pair[0]):
         others = {name: label for name, label in record.stack.packages.items() if name != package}
         if build := re.match("[a-z]+", version.local or ""):  # CPU and CUDA builds are no one series
-            others["build"] = build[0]
+            others[package] = f"+{build[0]}"
         stack = replace(record.stack, packages=others)
         empty = Series(record.machine, stack, record.source, {})
         points = groups[record.machine.name, stack.name].setdefault(record.source, empty).points

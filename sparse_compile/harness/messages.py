@@ -1,6 +1,7 @@
 """What a worker sends to its parent."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 from sparse_compile.harness.records import Inspection, Machine, Stack, State
 
@@ -37,6 +38,7 @@ class Pace:
     sample_seconds: float = 0.025
     lead_samples: float = 1  # the steps that go untimed at first, in samples
     warms_gpu: bool = True  # until it has settled at the clock that it can sustain
+    core: int = field(default_factory=os.getpid)  # modulo the cores: one for all of a command's workers
 
 
 @dataclass(frozen=True)

@@ -30,14 +30,14 @@ def _host_seconds(work: Work, number: int) -> float:
     return (time.perf_counter() - start) / number
 
 
-def _move_to_common_core() -> None:
+def _move_to_core(number: int) -> None:
     """Cores differ in speed from moment to moment, so rivals start on the same one.
 
     The thread is moved and not pinned: any thread that it started would be pinned with it.
     """
     if sys.platform == "linux":
         allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, {max(allowed)})
+        os.sched_setaffinity(0, {sorted(allowed)[number % len(allowed)]})
         os.sched_setaffinity(0, allowed)
 
 
@@ -88,7 +88,7 @@ class CpuTimer:
         return Turn(samples, [], self._number, cold_l2=False)
 
     def turn(self, pace: Pace = Pace()) -> Turn:
-        _move_to_common_core()
+        _move_to_core(pace.core)
         gc.disable()
         try:
             if not self._step_seconds:

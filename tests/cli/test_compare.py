@@ -6,14 +6,21 @@ import shlex
 import pytest
 
 SUITE = """
+import fcntl
 import lib
 
 class Toy(Suite):
     shapes = [512]
-    variants = ["same", "sleeps", "copies", "breaks", "wrong", "broken", "accepted"]
+    variants = ["same", "sleeps", "copies", "breaks", "wrong", "broken", "accepted", "fills"]
 
     def build(self, shape, variant, device):
         x = torch.rand(shape, shape * (64 if device.type == "cuda" else 1), device=device)
+        if variant == "fills":  # as if the device held only one side at a time
+            try:
+                fcntl.flock(device_memory := open(__file__), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise torch.OutOfMemoryError from None
+            return Workload(lambda x: device_memory and x.sin(), x)
         return Workload(getattr(lib, variant), x, reference=lambda x: x.sin().cos())
 """
 OLD = """
@@ -63,11 +70,13 @@ def compare(repo, *arguments, status):
 
 @pytest.fixture(scope="module")
 def eager(repo):
-    return compare(repo, *COARSE, "--mode=eager", "-b", "same|sleeps|copies|wrong|broken|accepted", status=1)
+    return compare(
+        repo, *COARSE, "--mode=eager", "-b", "same|sleeps|copies|wrong|broken|accepted|fills", status=1
+    )
 
 
 def test_each_case_gets_its_verdict_worst_first(eager, repo):
-    verdicts = {variant: case["verdict"] for variant, case in eager.items()}
+    verdicts = {variant: case["verdict"] for variant, case in eager.items() if variant != "fills"}
     assert list(verdicts) == ["wrong", "sleeps", "copies", "accepted", "same", "broken"]
     assert list(verdicts.values()) == [*["regressed"] * 3, "accepted", "unchanged", "not compared"]
     assert eager["accepted"]["accepted"] == "we know"
@@ -78,6 +87,11 @@ def test_each_case_gets_its_verdict_worst_first(eager, repo):
 def test_a_sleep_is_laid_to_the_host_after_more_rounds(eager):
     assert eager["sleeps"]["causes"].splitlines()[1].startswith("host: ")
     assert eager["sleeps"]["new_rounds"] > eager["wrong"]["new_rounds"] == 2
+
+
+def test_sides_that_do_not_fit_together_are_timed_apart_and_said_to_be(eager):
+    assert (eager["fills"]["new_state"], eager["fills"]["old_state"]) == ("ok", "ok")
+    assert eager["same"]["in_turns"] > eager["fills"]["in_turns"]
 
 
 def test_an_extra_copy_is_named(eager):
