@@ -146,7 +146,9 @@ def output_change(judgement: Judgement) -> str | None:
     if change <= max(2 * scatter, olds[0].tolerance / 10, 1e-5):  # a fingerprint has six digits
         return None
     size = f"by about {change:.1e}" if math.isfinite(change) else "beyond measure"
-    return f"the output changed {size} (fingerprint; the tolerance is {news[0].tolerance:.0e})"
+    text = f"the output changed {size} (fingerprint; the tolerance is {news[0].tolerance:.0e})"
+    torches = {side[-1].stack.packages.get("torch") for side in (judgement.old, judgement.new)}
+    return text + "; another torch can draw other inputs from the same seed" * (len(torches) > 1)
 
 
 def remarks(judgement: Judgement) -> list[str]:

@@ -2,7 +2,7 @@ import csv
 import io
 import json
 
-from sparse_compile.harness.records import Break, Compilation, Kernel, State
+from sparse_compile.harness.records import Break, Compilation, Kernel, Stack, State
 from sparse_compile.report import causes, review
 from sparse_compile.report.policy import Thresholds
 from sparse_compile.report.verdicts import judge
@@ -68,6 +68,11 @@ def test_a_changed_output_is_shown_and_is_no_regression(make_sides):
     assert "2 unchanged" in text
     assert "moved" in text.partition("the output changed by about 1.0e-02")[0].splitlines()[-1]
     assert "same" not in text
+
+
+def test_a_changed_output_across_torch_versions_comes_with_a_caveat(make_sides):
+    new = {"seen": {"fingerprint": (2.0,)}, "stack": Stack("3.11", {"torch": "2.16.0"})}
+    assert "same seed" in rendered("markdown", make_sides({}, new))
 
 
 def test_markdown_fits_a_comment_and_keeps_the_worst(make_sides):
