@@ -19,7 +19,7 @@ from sparse_compile.cli.referee import Referee
 from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.cases import Size, select
 from sparse_compile.harness.errors import UsageError
-from sparse_compile.harness.git import git
+from sparse_compile.harness.git import commit_in_scratch, git
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.sides import Side
 from sparse_compile.report import export, units
@@ -40,9 +40,7 @@ def _commit(folder: Path, **settings: object) -> Side:
         "".join(f"{name.upper()} = {value!r}\n" for name, value in settings.items())
     )
     git(folder, "add", "--all", "--force", "planted.py", "benchmarks", "asv.conf.json")
-    identity = ["-c", "user.name=sparse-compile", "-c", "user.email=", "-c", "commit.gpgsign=false"]
-    git(folder, *identity, "commit", "--quiet", "--no-verify", "--message=Calibration")
-    commit = git(folder, "rev-parse", "HEAD")
+    commit = commit_in_scratch(folder, "Calibration")
     return Side(commit[:8], commit)
 
 
@@ -111,8 +109,7 @@ def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgemen
 
 def main(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    if args.keep and args.keep.exists() and any(args.keep.iterdir()):
-        raise UsageError(f"{args.keep} is not empty; name a new folder")
+    common.check_unused(args.keep)
     with tempfile.TemporaryDirectory(prefix="sparse-compile-") as scratch:
         project = _project(args.keep or Path(scratch))
         old, new, judgements = _measure(args, project)

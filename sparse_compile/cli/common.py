@@ -8,11 +8,14 @@ from pathlib import Path
 from rich.console import Console
 
 from sparse_compile.harness.arena import Corner
-from sparse_compile.harness.cases import Entry, Mode, Size, select
+from sparse_compile.harness.cases import Entry, Mode, Size, matcher, select
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.pins import Index, locate
 from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Record
 from sparse_compile.harness.sides import Side, parse_stack
+from sparse_compile.harness.store import read_records
+from sparse_compile.report import policy
 
 stderr = Console(stderr=True, highlight=False)
 say = functools.partial(stderr.print, markup=False, emoji=False, soft_wrap=True)
@@ -30,6 +33,21 @@ def stack_of(args: argparse.Namespace, project: Project) -> Side:
     here = Path.cwd()
     index = Index(locate(args.index, here), locate(args.find_links, here), args.no_index, args.pre)
     return parse_stack(args.stack, project, index)
+
+
+def thresholds_of(args: argparse.Namespace, project: Project) -> policy.Thresholds:
+    return policy.thresholds(getattr(project.conf, "thresholds", {}), args.threshold)
+
+
+def records_of(args: argparse.Namespace, project: Project) -> list[Record]:
+    """The stored records that -b and --mode choose."""
+    chosen = matcher(args.bench, [Mode(mode) for mode in args.mode])
+    return [record for record in read_records(project.record_files(), say) if chosen(record.case)]
+
+
+def check_unused(folder: Path | None) -> None:
+    if folder and folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty; name a new folder")
 
 
 def entries_of(args: argparse.Namespace, corner: Corner, other: Corner | None = None) -> list[Entry]:

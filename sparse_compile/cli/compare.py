@@ -9,11 +9,9 @@ from sparse_compile.cli import common
 from sparse_compile.cli.referee import Referee, reproducer, show
 from sparse_compile.harness import git, sides
 from sparse_compile.harness.arena import Arena
-from sparse_compile.harness.cases import Mode, matcher
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.sides import Side
-from sparse_compile.harness.store import read_records
 from sparse_compile.report import stored, verdicts
 from sparse_compile.report.policy import TRAILER, Acceptance
 from sparse_compile.report.review import Review
@@ -55,12 +53,8 @@ def _stored(args: argparse.Namespace, referee: Referee, old: Side, new: Side) ->
         )
     if len(args.machine) > 2:
         raise UsageError("give --machine once, or once for each side")
-    project, chosen = referee.project, matcher(args.bench, [Mode(mode) for mode in args.mode])
-    records = [
-        record
-        for record in read_records(project.record_files(), common.say)
-        if chosen(record.case) and args.device in (None, record.machine.device)
-    ]
+    project = referee.project
+    records = [r for r in common.records_of(args, project) if args.device in (None, r.machine.device)]
     olds, news = stored.find(records, old, new, project.working_source(), args.machine)
     judgements = verdicts.judge(olds, news, referee.thresholds, referee.acceptances)
     lonely = len({r.case for r in olds} ^ {r.case for r in news})

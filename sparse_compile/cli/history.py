@@ -8,12 +8,10 @@ from packaging.utils import canonicalize_name
 from sparse_compile.cli import common
 from sparse_compile.harness import axes
 from sparse_compile.harness.axes import Series
-from sparse_compile.harness.cases import Mode, matcher
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.git import commit_of, git
 from sparse_compile.harness.project import Project
-from sparse_compile.harness.store import read_records
-from sparse_compile.report import export, history, policy
+from sparse_compile.report import export, history
 from sparse_compile.report.export import Fields
 from sparse_compile.report.history import ChangePoint
 
@@ -32,9 +30,7 @@ def _fields(series: Series, point: ChangePoint) -> Fields:
 
 def main(args: argparse.Namespace) -> int:
     project = Project.load(common.config_of(args))
-    thresholds = policy.thresholds(getattr(project.conf, "thresholds", {}), args.threshold)
-    chosen = matcher(args.bench, [Mode(mode) for mode in args.mode])
-    records = [record for record in read_records(project.record_files(), common.say) if chosen(record.case)]
+    thresholds, records = common.thresholds_of(args, project), common.records_of(args, project)
     if args.along:
         everything, what = (
             axes.along_versions(records, canonicalize_name(args.along)),

@@ -19,8 +19,7 @@ from sparse_compile.report import units
 def main(args: argparse.Namespace) -> int:
     project = Project.load(common.config_of(args))
     side = sides.parse(args.side, project).over(common.stack_of(args, project))
-    if args.output and args.output.exists() and any(args.output.iterdir()):
-        raise UsageError(f"{args.output} is not empty; name a new folder")
+    common.check_unused(args.output)
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         corner = arena.corner(side)
         session, chosen = corner.session, common.entries_of(args, corner)

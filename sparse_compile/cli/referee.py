@@ -16,7 +16,7 @@ from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record
 from sparse_compile.harness.scrub import without_credentials
 from sparse_compile.harness.sides import Side
-from sparse_compile.report import policy, review, verdicts
+from sparse_compile.report import review, verdicts
 from sparse_compile.report.policy import Acceptance, Thresholds
 from sparse_compile.report.verdicts import Judgement
 
@@ -35,7 +35,7 @@ class Referee:
 
     @classmethod
     def of(cls, args: argparse.Namespace, project: Project) -> "Referee":
-        thresholds = policy.thresholds(getattr(project.conf, "thresholds", {}), args.threshold)
+        thresholds = common.thresholds_of(args, project)
         most = args.max_rounds or max(MOST_ROUNDS, args.rounds or 0)
         return cls(project, thresholds, min(args.rounds or LEAST_ROUNDS, most), most, args.reuse_caches)
 

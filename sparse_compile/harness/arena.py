@@ -9,7 +9,7 @@ from asv.util import ProcessError
 
 from sparse_compile.harness import checkouts, stacks
 from sparse_compile.harness.errors import BuildError, UsageError
-from sparse_compile.harness.git import git
+from sparse_compile.harness.git import date_of
 from sparse_compile.harness.isolation import Layout
 from sparse_compile.harness.pins import Layers
 from sparse_compile.harness.project import Project
@@ -56,8 +56,7 @@ class Arena:
             raise BuildError(
                 f"commit {side.commit[:8]} does not install (exit status {error.retcode})"
             ) from None
-        date = int(git(project.repo, "log", "-1", "--format=%at", side.commit))
-        return Corner(side, session, layout, Source(side.commit, date))
+        return Corner(side, session, layout, Source(side.commit, date_of(project.repo, side.commit)))
 
 
 def check_same_machine(old: Corner, new: Corner) -> None:

@@ -9,12 +9,10 @@ from packaging.version import Version
 
 from sparse_compile.harness import asv_files, axes
 from sparse_compile.harness.errors import UsageError
-from sparse_compile.harness.git import git
+from sparse_compile.harness.git import commit_in_scratch, date_of, git
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Source
 from sparse_compile.harness.store import Warn, read_records
-
-_UNSIGNED = ("user.name=sparse-compile", "user.email=", "commit.gpgsign=false", "tag.gpgsign=false")
 
 
 def point_at(package: str, project: Project, conf: Config, warn: Warn) -> None:
@@ -35,16 +33,11 @@ def point_at(package: str, project: Project, conf: Config, warn: Warn) -> None:
 
     versions = sorted({version for one in series for version in one.points}, key=Version)
     builds = Counter(Version(version).public for version in versions)
-    settings = [word for setting in _UNSIGNED for word in ("-c", setting)]
     sources = {}
     for version in versions:
-        git(
-            repo, *settings, "commit", "--quiet", "--allow-empty", "--no-verify", "-m", f"{package} {version}"
-        )
-        public = Version(version).public
-        git(repo, *settings, "tag", public if builds[public] == 1 else version)
-        commit, date = git(repo, "log", "-1", "--format=%H %at").split()
-        sources[version] = Source(commit, int(date))
+        commit, public = commit_in_scratch(repo, f"{package} {version}"), Version(version).public
+        git(repo, "tag", "--no-sign", public if builds[public] == 1 else version)
+        sources[version] = Source(commit, date_of(repo, commit))
 
     relabelled = [
         replace(record, source=sources[version], stack=one.stack)

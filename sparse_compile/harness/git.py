@@ -1,4 +1,4 @@
-"""Questions to a git repository. None of them changes it."""
+"""Runs git. A user's repository is only ever read."""
 
 import os
 import subprocess
@@ -28,6 +28,17 @@ def commit_of(repo: Path, revision: str) -> str:
     if commit := find_commit(repo, revision):
         return commit
     raise UsageError(f"{revision!r} is not a revision of the git repository {repo}")
+
+
+def commit_in_scratch(repo: Path, message: str) -> str:
+    """Commits what is staged in a repository of our own, whatever the user's identity, keys and hooks."""
+    settings = ["-c", "user.name=sparse-compile", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    git(repo, *settings, "commit", "--quiet", "--allow-empty", "--no-verify", "-m", message)
+    return git(repo, "rev-parse", "HEAD")
+
+
+def date_of(repo: Path, commit: str) -> int:
+    return int(git(repo, "log", "-1", "--format=%at", commit))
 
 
 def subject(repo: Path, commit: str) -> str:

@@ -51,9 +51,8 @@ class Pool:
     def expect(self, entries: Sequence[Entry]) -> None:
         """Starts readying a worker for each of these cases, which share a mode. Follow it with `wait`."""
         if cases := [entry.case for entry in entries if entry.obstacle(self._round.host.device) is None]:
-            with contextlib.suppress(
-                Fault
-            ):  # it comes again when a case takes a worker, and is recorded then
+            # A fault comes again when a case takes a worker, and is recorded then.
+            with contextlib.suppress(Fault):
                 self._start(cases, cases[0].mode is Mode.MAX_AUTOTUNE)
 
     def wait(self) -> list[Fault]:
