@@ -106,4 +106,8 @@ class Mlp(Suite):
             tolerance=2e-3 if variant == "fp16" else 0.12 if "fp8" in variant else 4e-2,
             must_run="aten::_scaled_mm|e4m3|nvjet.*_[qr][qr]" if "fp8" in variant else None,
             flops=(6 if trains else 1) * 2 * tokens * width * hidden,
+            # The input, the weights and the output; in a step, their gradients too.
+            bytes=8 * width * (tokens + hidden)
+            if trains
+            else 2 * (tokens * (width + hidden) + width * hidden),
         )

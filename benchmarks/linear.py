@@ -82,6 +82,13 @@ class LinearInference(Suite):
         layer = nn.Sequential(linear)
         reference = fp32_copy(layer)
         _convert(layer, variant)
+        narrowing = 2 if "fp8" in variant else 1
+        weight_share = (
+            1 if variant == "dense" else (8 / narrowing + 1) / 16
+        )  # kept values, and 2 bits for each
+        ideal = (
+            1 / weight_share if m <= 64 else 2 * narrowing
+        )  # decoding is bound by bytes, the rest by products
         return Workload(
             layer,
             x,
@@ -89,5 +96,6 @@ class LinearInference(Suite):
             tolerance=6e-2 if "fp8" in variant else 1e-3 if x.dtype is torch.float16 else 5e-3,
             check_rows=4096 if m * n > 2**27 else None,
             flops=2 * m * k * n,
-            bytes=2 * (m * k + m * n + k * n * (1 if variant == "dense" else 9 / 16)),
+            bytes=2 * (m * k + m * n + k * n * weight_share),
+            ideal_speedup=None if variant == "dense" else ideal,
         )

@@ -32,7 +32,13 @@ class LinearTraining(_Training):
             name = "SemiSparseLinear" if variant.endswith("weight") else "SemiSparseActivationLinear"
             layer = require(f"torchao.sparsity.training:{name}").from_dense(layer)
         return Workload(
-            layer, x.requires_grad_(), backward=True, reference=reference, tolerance=2e-3, flops=6 * m * k * n
+            layer,
+            x.requires_grad_(),
+            backward=True,
+            reference=reference,
+            tolerance=2e-3,
+            flops=6 * m * k * n,
+            bytes=2 * 2 * (m * k + m * n + k * n),  # each matrix, and its gradient
         )
 
 

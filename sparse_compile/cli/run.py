@@ -13,6 +13,7 @@ from pathlib import Path
 from sparse_compile.cli import common
 from sparse_compile.cli.common import say
 from sparse_compile.cli.progress import Display
+from sparse_compile.harness import ceilings
 from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.cases import Entry, Mode, Size, select
 from sparse_compile.harness.errors import UsageError
@@ -119,6 +120,7 @@ def main(args: argparse.Namespace) -> int:
             run.begin(plan)
         say(f"{'Resuming' if args.resume else 'Measuring'} {len(entries)} cases on {host.machine.name}")
         records = _measure(project, session, run, plan, entries)
+        ceilings.ensure(project, session, records, say)
 
     table = rows(records, plan.cases)
     _show(table, args.format)

@@ -12,7 +12,7 @@ from asv.benchmarks import Benchmarks
 from asv.console import log
 from asv.results import Results
 
-from sparse_compile.harness import asv_files, checkouts
+from sparse_compile.harness import asv_files, ceilings, checkouts
 from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.cases import Entry, Size, select
 from sparse_compile.harness.errors import UsageError
@@ -113,6 +113,8 @@ class Bridge:
                 detail = "; ".join(record.notes) if record.state is State.OK else record.reason
                 log.info(f"{record.case}: {record.outcome}: {detail}".removesuffix(": "))
                 log.flush()
+        if save:
+            ceilings.ensure(self.project, session, records, log.warning)
 
         narrowed = {description["name"]: description for description in asv_files.describe_records(records)}
         for name in suites:

@@ -63,9 +63,9 @@ class Project:
         except (UserError, ValueError, TypeError, OSError) as error:
             raise UsageError(f"cannot read {config.name}: {error}") from None
 
-    def record_files(self) -> list[Path]:
+    def record_files(self, pattern: str = "*.jsonl") -> list[Path]:
         """The user's own, and the reference records that are committed under results/."""
-        return sorted({*self.records.rglob("*.jsonl"), *(self.folder / "results").rglob("*.jsonl")})
+        return sorted({*self.records.rglob(pattern), *(self.folder / "results").rglob(pattern)})
 
     def layout(self, roots: list[Path] | None = None) -> Layout:
         """For measuring the code in `roots`; by default, the working tree."""

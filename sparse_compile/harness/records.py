@@ -110,6 +110,9 @@ class Inspection:
     losses: tuple[float, float] | None  # before and after 20 optimizer steps
     flops: float | None
     bytes: float | None
+    precision: str | None = None  # fp32, fp16 or bf16: of autocast, or else of the inputs
+    ideal_speedup: float | None = None
+    ideal_saving: float | None = None
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,10 @@ class Session:
     def catalog(self, layout: Layout) -> list[Entry]:
         return self.ask(layout, "catalog")
 
+    def measure_ceilings(self) -> tuple[dict[str, float], float]:
+        """Operations a second by precision, and bytes a second."""
+        return self.ask(_NO_PROJECT, "measure_ceilings", self.host.device)
+
     def check_compiler(self, entries: Sequence[Entry]) -> None:
         runnable = (entry for entry in entries if entry.obstacle(self.host.device) is None)
         if self.host.no_compiler and any(entry.case.mode is Mode.MAX_AUTOTUNE for entry in runnable):

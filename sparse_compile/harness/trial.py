@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from sparse_compile.harness import check, memory, profiling, steps, torch_internals
+from sparse_compile.harness import check, memory, peaks, profiling, steps, torch_internals
 from sparse_compile.harness.cases import Mode
 from sparse_compile.harness.discovery import Recipe
 from sparse_compile.harness.errors import Unsupported, UsageError, Wrong
@@ -59,6 +59,11 @@ def import_ahead(apis: list[str], device: torch.device) -> None:
 def _settle(device: torch.device) -> None:
     memory.release(device)
     gc.freeze()  # what outlives a case is mostly modules, which later collections need not walk again
+
+
+def _plain(figure: float | None) -> float | None:
+    """One that was worked out from a mask is a tensor or a NumPy scalar, and a record holds neither."""
+    return None if figure is None else float(figure)
 
 
 class Trial:
@@ -155,8 +160,13 @@ class Trial:
                 kernels=profile.abridged(),
                 compilation=compilation,
                 losses=losses,
-                flops=workload.flops,
-                bytes=workload.bytes,
+                flops=_plain(workload.flops),
+                bytes=_plain(workload.bytes),
+                precision=peaks.precision_of(
+                    [workload.autocast, *(tensor.dtype for tensor in [*tensors(workload.arguments), first])]
+                ),
+                ideal_speedup=_plain(workload.ideal_speedup),
+                ideal_saving=_plain(workload.ideal_saving),
             )
         if complaint := verdict.complaint or profile.broken_promise(case.variant, workload.must_run):
             raise Wrong(complaint)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparse_compile.harness import discovery, host
+from sparse_compile.harness import discovery, host, peaks
 from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.errors import Unsupported, UsageError, Wrong
 from sparse_compile.harness.isolation import Layout
@@ -52,6 +52,9 @@ class Service:
 
     def describe_host(self, device: str | None) -> Host:
         return host.describe(device)
+
+    def measure_ceilings(self, device: str) -> tuple[dict[str, float], float]:
+        return peaks.flops(torch.device(device)), peaks.bandwidth(torch.device(device))
 
     def catalog(self) -> list[Entry]:
         return discovery.catalog(self._suites)

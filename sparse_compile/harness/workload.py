@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
+
+from sparse_compile.harness.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +47,13 @@ class Workload:
 
     flops: float | None = None  # of the dense equivalent, in a step
     bytes: float | None = None  # the least that a step must move
+    ideal_speedup: float | None = None  # over the baseline variant, such as 1 / density
+    ideal_saving: float | None = None  # of the baseline's peak memory over this one's
+
+    def __post_init__(self) -> None:
+        for name in "flops", "bytes", "ideal_speedup", "ideal_saving":
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise UsageError(f"the workload's {name} is {value}; give a finite number from 0 up, or none")
 
     @property
     def arguments(self) -> tuple[Any, ...]:
