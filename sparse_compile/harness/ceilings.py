@@ -15,7 +15,7 @@ from sparse_compile.harness.session import Session
 from sparse_compile.harness.store import Warn
 
 FORMAT = 1
-_NAME = "ceilings.json"
+_NAME = "device.ceilings"  # JSON; asv would take a *.json for one of its results
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ def test_ceilings_are_measured_once_a_record_belongs_on_a_roofline(scratch):
     assert 1e8 < measured.bandwidth < 1e12
 
     ceilings.ensure(project, type("Idle", (), {"host": record}), [record], pytest.fail)
-    (path,) = project.record_files("ceilings.json")
+    (path,) = project.record_files("device.ceilings")
     assert json.loads(path.read_text())["format"] == 1
     path.write_text("{")
     warnings = []
