@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sparse_compile.cli import common
@@ -12,26 +11,16 @@ from sparse_compile.harness.arena import Arena
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.sides import Side
-from sparse_compile.report import stored, verdicts
-from sparse_compile.report.policy import TRAILER, Acceptance
+from sparse_compile.report import policy, review, stored, verdicts
+from sparse_compile.report.policy import Acceptance
 from sparse_compile.report.review import Review
-from sparse_compile.report.verdicts import Judgement, Verdict
+from sparse_compile.report.verdicts import Verdict
 
 
 def _acceptances(args: argparse.Namespace, project: Project, old: Side, new: Side) -> list[Acceptance]:
-    """A trailer holds for the commits that are being compared, and lapses once they are merged."""
     last = new.commit or git.find_commit(project.repo, "HEAD")
-    written = git.trailers(project.repo, old.commit, last, TRAILER) if old.commit and last else []
-    return [Acceptance.parse(text) for text in (*args.accept, *written)]
-
-
-def _notes(judgements: Sequence[Judgement], acceptances: Sequence[Acceptance]) -> Iterator[str]:
-    names = [f"{j.case} {finding.aspect}" for j in judgements for finding in j.regressions]
-    for acceptance in acceptances:
-        if not any(map(acceptance.covers, names)):
-            yield f"The acceptance of {acceptance.pattern} matches no regression."
-    if not all(judgement.in_turns for judgement in judgements):
-        yield "Some cases were not timed in turns, so the machine's drift may be in their figures."
+    written = policy.written_acceptances(project.repo, old.commit, last) if old.commit and last else []
+    return [*map(Acceptance.parse, args.accept), *written]
 
 
 def _measured(args: argparse.Namespace, referee: Referee, old: Side, new: Side) -> Review:
@@ -57,8 +46,7 @@ def _stored(args: argparse.Namespace, referee: Referee, old: Side, new: Side) ->
     records = [r for r in common.records_of(args, project) if args.device in (None, r.machine.device)]
     olds, news = stored.find(records, old, new, project.working_source(), args.machine)
     judgements = verdicts.judge(olds, news, referee.thresholds, referee.acceptances)
-    lonely = len({r.case for r in olds} ^ {r.case for r in news})
-    notes = [f"{lonely} cases have records on one side only."] * bool(lonely)
+    notes = stored.notes(olds, news)
     old, new = (
         side.over(Side("", group[0].source.commit if group[0].source.is_clean_commit else None))
         for side, group in ((old, olds), (new, news))
@@ -74,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
 
     outcome = (_stored if args.stored else _measured)(args, referee, old, new)
     show(
-        replace(outcome, notes=[*outcome.notes, *_notes(outcome.judgements, referee.acceptances)]),
+        replace(outcome, notes=[*outcome.notes, *review.notes(outcome.judgements, referee.acceptances)]),
         args.format,
     )
     if any(judgement.verdict is Verdict.REGRESSED for judgement in outcome.judgements):

@@ -11,12 +11,13 @@ from sparse_compile.harness.axes import Series
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.git import commit_of, git
 from sparse_compile.harness.project import Project
+from sparse_compile.harness.records import Record
 from sparse_compile.report import export, history
 from sparse_compile.report.export import Fields
 from sparse_compile.report.history import ChangePoint
 
 
-def _fields(series: Series, point: ChangePoint) -> Fields:
+def _fields(series: Series[Record], point: ChangePoint) -> Fields:
     figures: Fields = {
         "machine": series.machine.name,
         "stack": series.stack.name,

@@ -23,12 +23,16 @@ def _device(parser: Parser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is a GPU")
 
 
+def _config(parser: Parser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest asv.conf.json")
+
+
 def _cases(parser: Parser, required: bool = False) -> None:
     option = parser.add_argument
     repeated = "only matching cases; repeatable"
     option("-b", "--bench", action="append", default=[], required=required, metavar="REGEX", help=repeated)
     option("--mode", action="append", default=[], choices=[mode.value for mode in Mode], help="repeatable")
-    option("--config", type=Path, metavar="FILE", help="default: the nearest asv.conf.json")
+    _config(parser)
 
 
 def _measuring(parser: Parser) -> None:
@@ -123,6 +127,12 @@ def _history(parser: Parser) -> None:
     _format(parser)
 
 
+def _site(parser: Parser) -> None:
+    parser.add_argument("range", nargs="?", metavar="RANGE", help="only these commits, as in main~50..main")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: asv.conf.json's html_dir")
+    _config(parser)
+
+
 def _calibrate(parser: Parser) -> None:
     option = parser.add_argument
     _device(parser)
@@ -153,6 +163,7 @@ def parser() -> Parser:
     _bisect(add("bisect", help="find the commit or version that made a case worse"))
     _profile(add("profile", help="write one case's trace and generated code"))
     _history(add("history", help="list the change points in the stored records"))
+    _site(add("site", help="write the site's pages, without asv's own"))
     _calibrate(add("calibrate", help="count how often compare errs on this machine"))
     add("doctor", help="show what works on this machine, and what to do about the rest")
     _init(add("init", help="write asv.conf.json and an example suite"))

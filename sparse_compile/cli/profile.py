@@ -42,6 +42,9 @@ def main(args: argparse.Namespace) -> int:
     print(f"{record.case}: {record.outcome}: {record.reason}".removesuffix(": "))
     if not (files := sorted(folder.iterdir())):
         raise UsageError(f"the case ended before it could be profiled\n{record.traceback}".strip())
+    if record.timing and record.inspection:
+        step, peak = units.seconds(record.timing.median), units.size(record.inspection.peak_memory)
+        print(f"  {step} a step, {peak} at its peak")
     for kernel in record.inspection.kernels[:10] if record.inspection else []:
         print(f"  {units.seconds(kernel.time):>9}  {kernel.launches:>4}x  {kernel.name}")
     for file in files:

@@ -1,7 +1,6 @@
 """Measures two sides round after round, until each case is decided or out of rounds."""
 
 import argparse
-import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from sparse_compile.cli import common
 from sparse_compile.cli.progress import Display
 from sparse_compile.harness.arena import Corner
-from sparse_compile.harness.cases import Entry, Size
+from sparse_compile.harness.cases import Entry
 from sparse_compile.harness.duel import Duel
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record
@@ -82,9 +81,7 @@ def reproducer(args: argparse.Namespace, old: Side, new: Side) -> Callable[[Judg
     options += ["--config", str(args.config)] if args.config else []
 
     def command(judgement: Judgement) -> str:
-        record = judgement.new[-1]
-        name = re.sub(r"[][\\.^$*+?{}()|]", r"\\\g<0>", str(record.case))
-        case = ["-b", f"^{name}$", "--size", record.size or Size.FULL, "--device", record.machine.device]
+        case = review.selecting(judgement.new[-1])
         return shlex.join(["sparse-compile", "compare", old.exact, new.exact, *case, *options])
 
     return command

@@ -70,16 +70,12 @@ def _publish(project: Project, config: Path, source: Source) -> None:
         return
     if source.changes:
         say(f"These records are marked as of uncommitted changes, and not filed under {source.commit[:8]}.")
-        stored = read_records(project.record_files(), lambda _: None)
-        if not any(record.source.is_clean_commit for record in stored):
-            say("The site shows commits, and none has been measured yet.")
-            return
     command = [sys.executable, "-m", "asv", "publish", "--no-pull", "--config", str(config)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         say(f"The records are safe, but `asv publish` failed: {done.stdout.strip().splitlines()[-1]}")
     else:
-        say(f"Site: {os.path.relpath(project.html / 'index.html')} (`asv preview` serves it)")
+        say(f"Site: {os.path.relpath(project.html / 'index.html')}")
 
 
 def _show(table: Sequence[Row], form: str) -> None:

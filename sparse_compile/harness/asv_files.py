@@ -1,5 +1,7 @@
 """Writes asv's result files from the records. What they hold beyond the records is left as it is."""
 
+import contextlib
+import functools
 import itertools
 import math
 import tempfile
@@ -15,13 +17,17 @@ from asv.results import Results, get_filename
 from asv.runner import BenchmarkResult
 from filelock import FileLock
 
+from sparse_compile.harness.archive import Archive, Snapshot, side_by_side
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.metrics import METRICS, TIME, Metric
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Machine, Record, State, decisive, latest_rounds
-from sparse_compile.harness.store import Warn, read_records
+from sparse_compile.harness.store import Warn
 
 Description = dict[str, Any]  # a benchmark, as asv's benchmarks.json holds it
+
+_STAMPS = ".synced"
+_STAMP_FORMAT = 1  # raise it when the same records would give other files
 
 
 class _Cell(NamedTuple):
@@ -40,7 +46,7 @@ def _merged(*grids: Sequence[Sequence[str]]) -> list[list[str]]:
     return [list(dict.fromkeys(itertools.chain(*axis))) for axis in zip(*grids, strict=True)]
 
 
-def _series(case: Case) -> str:
+def series_of(case: Case) -> str:
     """asv compares only results of equal version. A new axis makes other cases, as a new version does."""
     return "-".join([str(case.version), *(axis for axis, _ in case.parameters)])
 
@@ -54,14 +60,14 @@ def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[Description]:
         newest = max((case for case, _ in reversed(members)), key=lambda case: case.version)
         for metric in METRICS:
             current = [
-                c for c, on_gpu in members if _series(c) == _series(newest) and metric.applies(c, on_gpu)
+                c for c, on_gpu in members if series_of(c) == series_of(newest) and metric.applies(c, on_gpu)
             ]
             if current:
                 yield {
                     "name": f"{suite}.{metric.name}",
                     "suite": suite,
                     "suite_version": newest.version,
-                    "version": _series(newest),
+                    "version": series_of(newest),
                     "type": {"seconds": "time", "bytes": "peakmemory"}.get(metric.unit, "track"),
                     "unit": metric.unit,
                     "param_names": list(newest.axes),
@@ -95,7 +101,7 @@ def overlay(results: Results, description: Description, records: Iterable[Record
     mine = [
         r
         for r in records
-        if (r.case.suite, _series(r.case)) == (description["suite"], description["version"])
+        if (r.case.suite, series_of(r.case)) == (description["suite"], description["version"])
     ]
     latest = latest_rounds(r for r in mine if metric.applies(r.case, r.machine.gpu is not None))
     cells |= {tuple(case.axes.values()): _cell(metric, rounds) for case, rounds in latest.items()}
@@ -119,9 +125,7 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
     first = records[0]
     machine, stack, source = first.machine, first.stack, first.source
     assert source.committed is not None
-    fields = machine_fields(machine)
-    util.write_json(staging / machine.name / "machine.json", fields, AsvMachine.api_version)
-    params = {**fields, "python": stack.python, **stack.packages}
+    params = {**machine_fields(machine), "python": stack.python, **stack.packages}
     results = Results(
         params, stack.packages, source.commit, source.committed * 1000, stack.python, stack.name, {}
     )
@@ -134,40 +138,75 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
     results.save(str(staging))
 
 
-def _write_index(records: list[Record], folder: Path, staging: Path) -> None:
+def _write_index(
+    descriptions: Iterable[Description], machines: Iterable[Machine], folder: Path, staging: Path
+) -> None:
     try:
         index = util.load_json(folder / "benchmarks.json", Benchmarks.api_version)
     except (OSError, util.UserError):
         index = {}
-    for description in describe_records(records):
+    for description in descriptions:
         if index.get(description["name"], {}).get("suite_version", 0) <= description["suite_version"]:
             index[description["name"]] = description
     util.write_json(staging / "benchmarks.json", index, Benchmarks.api_version)
+    for machine in set(machines):
+        util.write_json(
+            staging / machine.name / "machine.json", machine_fields(machine), AsvMachine.api_version
+        )
 
 
-def sync(project: Project, warn: Warn) -> None:
-    """Files every record of a clean commit."""
-    everything = read_records(project.record_files(), warn)
-    if records := [record for record in everything if record.source.is_clean_commit]:
-        write(records, project.results, warn)
-
-
-def write(records: list[Record], folder: Path, warn: Warn) -> None:
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
     """Each file is replaced whole or not at all."""
-    files: dict[tuple[str, str | None, str], list[Record]] = defaultdict(list)
-    for record in records:
-        files[record.machine.name, record.source.commit, record.stack.name].append(record)
-
     folder.mkdir(parents=True, exist_ok=True)
     with (
         FileLock(folder / ".lock"),
         tempfile.TemporaryDirectory(dir=folder.parent, prefix=".staging") as scratch,
     ):
-        staging = Path(scratch)
-        for group in files.values():
-            _write_results(group, folder, staging, warn)
-        _write_index(records, folder, staging)
-        for path in sorted(staging.rglob("*.json"), reverse=True):
+        yield (staging := Path(scratch))
+        for path in sorted(filter(Path.is_file, staging.rglob("*")), reverse=True):
             target = folder / path.relative_to(staging)
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
+
+
+def _stamp(snapshot: Snapshot, folder: Path) -> str:
+    """It changes with the snapshot's records, and with asv's file of them."""
+    path = folder / get_filename(snapshot.machine.name, snapshot.source.commit, snapshot.stack.name)
+    written = (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+    return ascii((_STAMP_FORMAT, path.name, snapshot.count, snapshot.checksum, written))
+
+
+def _write_snapshot(folder: Path, staging: Path, snapshot: Snapshot) -> list[str]:
+    """Returns the warnings."""
+    warnings: list[str] = []
+    if records := snapshot.records(warnings.append):
+        _write_results(records, folder, staging, warnings.append)
+    return warnings
+
+
+def sync(project: Project, warn: Warn) -> None:
+    """Files every record of a clean commit. A file that is up to date is left alone."""
+    archive, folder = Archive(project.record_files(), warn), project.results
+    if not (snapshots := archive.snapshots):
+        return
+    with _staged(folder) as staging:
+        stamps = set((folder / _STAMPS).read_text().splitlines() if (folder / _STAMPS).is_file() else [])
+        stale = [snapshot for snapshot in snapshots if _stamp(snapshot, folder) not in stamps]
+        _write_index(describe(archive.sightings), (one.machine for one in snapshots), folder, staging)
+        work = functools.partial(_write_snapshot, folder, staging)
+        for warnings in side_by_side(work, stale, sum(snapshot.count for snapshot in stale)):
+            for warning in warnings:
+                warn(warning)
+        lines = (_stamp(snapshot, staging if snapshot in stale else folder) for snapshot in snapshots)
+        (staging / _STAMPS).write_text("\n".join(lines))
+
+
+def write(records: list[Record], folder: Path, warn: Warn) -> None:
+    files: dict[tuple[str, str | None, str], list[Record]] = defaultdict(list)
+    for record in records:
+        files[record.machine.name, record.source.commit, record.stack.name].append(record)
+    with _staged(folder) as staging:
+        _write_index(describe_records(records), (record.machine for record in records), folder, staging)
+        for group in files.values():
+            _write_results(group, folder, staging, warn)

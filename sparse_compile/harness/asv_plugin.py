@@ -28,7 +28,7 @@ from asv.repo import Repo
 from asv.results import Results
 from packaging.utils import canonicalize_name
 
-from sparse_compile.harness import asv_axis, asv_files
+from sparse_compile.harness import asv_axis, asv_files, asv_site
 from sparse_compile.harness.asv_bridge import Bridge
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.isolation import HARNESS
@@ -200,11 +200,12 @@ def _around(name: str, stock: Callable[..., Any], conf: Config, args: argparse.N
     global _bridge
     project = Project(conf, Path.cwd())
     _bridge = Bridge(project, saves=not any(getattr(args, flag, False) for flag in ("dry_run", "skip_save")))
+    warn = functools.cache(log.warning)  # each once
     try:
         _check_arguments(project, name, args)
         _choose_stacks(conf, args)
         if not (package := os.environ.get("SPARSE_COMPILE_AXIS")):
-            asv_files.sync(project, log.warning)
+            asv_files.sync(project, warn)
         elif name in ("Compare", "Publish", "Preview", "Show"):
             asv_axis.point_at(canonicalize_name(package), project, conf, log.warning)
             if name == "Publish":
@@ -212,6 +213,8 @@ def _around(name: str, stock: Callable[..., Any], conf: Config, args: argparse.N
         else:
             raise UsageError("SPARSE_COMPILE_AXIS is for compare, publish, preview and show; unset it")
         with _keeping(project.html / ".gitignore"):
+            if name == "Publish" and not package:
+                return asv_site.publish(project, args, lambda: stock(conf, args), warn)
             return stock(conf, args)
     except UsageError as error:
         raise util.UserError(str(error)) from None

@@ -1,5 +1,7 @@
 """Records on disk. Each run appends to a file of its own, a line a record, so runs never collide."""
 
+import codecs
+import contextlib
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +14,11 @@ from filelock import FileLock, Timeout
 
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.errors import UsageError
-from sparse_compile.harness.records import FORMAT, Machine, Record, Source, Stack
+from sparse_compile.harness.records import FORMAT, Machine, Record, Source, Stack, State
 
 Warn = Callable[[str], None]
+
+_DECODER = msgspec.json.Decoder(Record)
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,39 @@ class Plan:
     format: int = FORMAT
 
 
+def _decode(line: bytes) -> Record:
+    record = _DECODER.decode(line)
+    if record.finished.tzinfo is None:
+        raise msgspec.ValidationError("`finished` has no time zone")
+    if record.source.commit is not None and record.source.committed is None:
+        raise msgspec.ValidationError("its commit has no date")
+    if record.state is State.OK and not (record.inspection and record.timing and record.timing.samples):
+        raise msgspec.ValidationError("it is ok, but lacks its samples or its inspection")
+    return record
+
+
+def read_line(line: bytes, path: Path, number: int, warn: Warn) -> Record | None:
+    """None for an empty line, or a damaged one."""
+    if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+        return None
+    try:
+        if (record := _decode(line)).format <= FORMAT:
+            return record
+        found = record.format
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        found = FORMAT
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            found = msgspec.json.decode(line, type=_Versioned).format
+        if found <= FORMAT:
+            warn(f"skipped the damaged record on line {number} of {path}: {error}")
+            return None
+    raise UsageError(f"{path} holds records of format {found}; upgrade sparse-compile to read them")
+
+
 def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
     for path in paths:
-        for number, line in enumerate(path.read_bytes().splitlines(), 1):
-            if not line.strip():
-                continue
-            try:
-                if (found := msgspec.json.decode(line, type=_Versioned).format) > FORMAT:
-                    raise UsageError(
-                        f"{path} holds records of format {found}; upgrade sparse-compile to read them"
-                    )
-                yield msgspec.json.decode(line, type=Record)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                warn(f"skipped the damaged record on line {number} of {path}: {error}")
+        with path.open("rb") as file:
+            yield from filter(None, (read_line(line, path, n, warn) for n, line in enumerate(file, 1)))
 
 
 class Run:

@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 import msgspec
 
+from sparse_compile.harness import git
 from sparse_compile.harness.errors import UsageError
 
 TRAILER = "Accept-Regression"
@@ -78,3 +80,8 @@ class Acceptance:
             if re.search(self.pattern, name):
                 return True
         return self.pattern in name
+
+
+def written_acceptances(repo: Path, old: str, new: str) -> list[Acceptance]:
+    """A trailer holds for the commits that are being compared, and lapses once they are merged."""
+    return [Acceptance.parse(text) for text in git.trailers(repo, old, new, TRAILER)]

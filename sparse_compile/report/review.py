@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.text import Text
 
 from sparse_compile.harness import metrics
-from sparse_compile.harness.records import State, decisive
+from sparse_compile.harness.cases import Size
+from sparse_compile.harness.records import Record, State, decisive
 from sparse_compile.report import causes, export
 from sparse_compile.report.export import Fields, markdown_table, markdown_text
+from sparse_compile.report.policy import Acceptance
 from sparse_compile.report.rows import provenance
 from sparse_compile.report.verdicts import KERNELS, STATE, Finding, Judgement, Verdict
 
@@ -45,6 +47,21 @@ def summary(judgements: Sequence[Judgement]) -> str:
     return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
 
 
+def notes(judgements: Sequence[Judgement], acceptances: Sequence[Acceptance]) -> Iterator[str]:
+    names = [f"{j.case} {finding.aspect}" for j in judgements for finding in j.regressions]
+    for acceptance in acceptances:
+        if not any(map(acceptance.covers, names)):
+            yield f"The acceptance of {acceptance.pattern} matches no regression."
+    if not all(judgement.in_turns for judgement in judgements):
+        yield "Some cases were not timed in turns, so the machine's drift may be in their figures."
+
+
+def selecting(record: Record) -> list[str]:
+    """The options that choose the record's case, and no other."""
+    name = re.sub(r"[][\\.^$*+?{}()|]", r"\\\g<0>", str(record.case))
+    return ["-b", f"^{name}$", "--size", record.size or Size.FULL, "--device", record.machine.device]
+
+
 def _said(finding: Finding) -> str:
     text = finding.text if finding.aspect == KERNELS else f"{finding.aspect}: {finding.text}"
     return f"{text}; accepted: {finding.reason}" if finding.reason else text
@@ -62,7 +79,12 @@ def _details(judgement: Judgement) -> list[str]:
     return [*map(_said, judgement.regressions), *causes.causes(judgement)]
 
 
-def _rounds(judgement: Judgement) -> str:
+def told(judgement: Judgement) -> list[str]:
+    """A case's regressions and their causes, or else its figures."""
+    return _details(judgement) if judgement.regressions else _news(judgement)
+
+
+def rounds(judgement: Judgement) -> str:
     if judgement.in_turns:
         return f"{len(judgement.new)} rounds in turns"
     return f"{len(judgement.old)} and {len(judgement.new)} rounds, measured apart"
@@ -83,9 +105,7 @@ def print_text(console: Console, review: Review) -> None:
     for judgement in review.judgements:
         verdict = judgement.verdict
         if judgement.regressions:
-            say(
-                f"\n{verdict.upper()}  {judgement.case}  ({_rounds(judgement)})", _STYLES.get(verdict, "bold")
-            )
+            say(f"\n{verdict.upper()}  {judgement.case}  ({rounds(judgement)})", _STYLES.get(verdict, "bold"))
             for line in _details(judgement):
                 say(f"    {line}")
             say(f"    reproduce: {review.reproduce(judgement)}")
@@ -111,7 +131,7 @@ def _markdown_parts(review: Review) -> Iterator[str]:
             bullets = "".join(f"- {markdown_text(line)}\n" for line in _details(judgement))
             title = f"{judgement.verdict.capitalize()}: {markdown_text(judgement.case)}"
             command = _fenced(review.reproduce(judgement))
-            yield f"\n#### {title}\n\n{bullets}- {_rounds(judgement)}\n\n{command}"
+            yield f"\n#### {title}\n\n{bullets}- {rounds(judgement)}\n\n{command}"
     rest = [j for j in review.judgements if not j.regressions and not _is_quiet(j)]
     table: list[Fields] = [
         {"verdict": j.verdict.value, "case": str(j.case), "figures": "; ".join(_news(j))}

@@ -72,6 +72,11 @@ def _differ_as_asked(old: Record, new: Record, wanted: Sequence[_Wanted]) -> boo
     )
 
 
+def notes(old: Group, new: Group) -> list[str]:
+    lonely = len({record.case for record in old} ^ {record.case for record in new})
+    return [f"{lonely} cases have records on one side only."] * bool(lonely)
+
+
 def find(
     records: Iterable[Record], old: Side, new: Side, working: Source, machines: Sequence[str]
 ) -> tuple[Group, Group]:

@@ -161,10 +161,13 @@ def _timed(
     return Finding(metric.name, verdict, text, before, after, ratio, interval, estimate.value > least)
 
 
+def paced_threshold(time: float | None, host: float | None, thresholds: Thresholds) -> Threshold:
+    return thresholds.gpu_time if time and host and host < _HOST_PACED * time else thresholds.time
+
+
 def time_threshold(rounds: list[Record], thresholds: Thresholds) -> Threshold:
     """Takes the ok rounds of the old side."""
-    time, host = metrics.TIME.median(rounds), metrics.HOST_TIME.median(rounds)
-    return thresholds.gpu_time if time and host and host < _HOST_PACED * time else thresholds.time
+    return paced_threshold(metrics.TIME.median(rounds), metrics.HOST_TIME.median(rounds), thresholds)
 
 
 def _evidence(old: list[Record], new: list[Record]) -> tuple[list[Record], list[Record], bool]:

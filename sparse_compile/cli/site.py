@@ -1,0 +1,17 @@
+"""`sparse-compile site`."""
+
+import argparse
+import os
+
+from sparse_compile.cli import common
+from sparse_compile.harness.project import Project
+from sparse_compile.report import policy, site
+
+
+def main(args: argparse.Namespace) -> int:
+    project = Project.load(common.config_of(args))
+    folder = args.output or project.html
+    thresholds = policy.thresholds(getattr(project.conf, "thresholds", {}))
+    site.write(project, folder, thresholds, args.range, common.say)
+    print(f"Site: {os.path.relpath(folder / 'index.html')}")
+    return 0

@@ -1,0 +1,227 @@
+"use strict";
+
+const TIED = "same";
+
+const axesOf = (one) => [...one.dimensions, ...one.parameters];
+const valueOf = (row, name) => axesOf(row.case).find(([axisName]) => axisName === name)?.[1] ?? "";
+const isNumber = (text) => text !== "" && Number.isFinite(Number(text));
+const tflops = (row) => (row.flops && row.time ? row.flops / row.time / 1e12 : null);
+const intensity = (row) => (row.flops && row.bytes ? row.flops / row.bytes : null);
+const fullest = (rows, read) => best([...groupBy(rows, read)], ([, members]) => members.filter((row) => row.time).length)[0];
+
+// The ideal rate is the baseline's, times the ideal speed-up.
+const SWEPT = [
+  { name: "speedup", title: "Speed-up", unit: "times as fast", value: (row) => row.speedup, ideal: (row) => row.idealSpeedup, format: ratio, isRatio: true },
+  { name: "tflops", title: "Throughput", unit: "TFLOP/s", value: tflops, format: (value) => `${digits(value)} TFLOP/s`,
+    ideal: (row) => row.idealSpeedup && row.speedup && tflops(row) && (tflops(row) / row.speedup) * row.idealSpeedup },
+  { name: "saving", title: "Memory saving", unit: "times as small", value: (row) => row.saving, ideal: (row) => row.idealSaving, format: ratio, isRatio: true },
+];
+
+function roofShare(row) {
+  const { ceilings } = catalog.machine.get(row.machine);
+  const peak = ceilings?.flops[row.precision];
+  return peak && tflops(row) && intensity(row) ? (1e12 * tflops(row)) / Math.min(peak, ceilings.bandwidth * intensity(row)) : null;
+}
+
+/** Narrows the rows by every axis but the swept one. Returns them with the axes that still tell lines apart. */
+function chooseSlice(all) {
+  const names = unique(all.flatMap((row) => axesOf(row.case).map(([name]) => name)));
+  const values = (name, rows = all) => unique(rows.map((row) => valueOf(row, name)));
+  const numeric = names.filter((name) => values(name).every(isNumber));
+  const longestLine = (name) => {
+    const lines = groupBy(all, (row) => JSON.stringify(names.map((other) => other !== name && valueOf(row, other))));
+    return extent([...lines.values()].map((rows) => values(name, rows).length))[1];
+  };
+  const x = view.choose("x", "Against", numeric.length ? numeric : names, { usual: best(numeric, longestLine) });
+  let rows = all;
+  const free = [];
+  for (const name of names.filter((other) => other !== x)) {
+    const options = values(name, rows).sort(collator.compare);
+    if (!numeric.includes(name)) {
+      rows = view.narrow(rows, `p.${name}`, name, (row) => valueOf(row, name), { usual: fullest(rows, (row) => valueOf(row, name)), order: options });
+      continue;
+    }
+    const tied = rows.filter((row) => valueOf(row, name) === valueOf(row, x));
+    const value = view.choose(`p.${name}`, name, values(x, tied).length > 1 ? [[TIED, `= ${x}`], ...options] : options, { all: "any" });
+    if (value === ALL) free.push(name);
+    else rows = value === TIED ? tied : rows.filter((row) => valueOf(row, name) === value);
+  }
+  return { rows, x, free, isNumeric: numeric.includes(x) };
+}
+
+const rowTitle = (row) => [axesOf(row.case).map((pair) => pair.join(" ")).join(", ")];
+const variantStyle = (row, { variants }) => lineStyle(variants.indexOf(row.case.variant));
+
+/** One trace a variant. A null ends each of its lines. */
+function sweepTrace(rows, read, sweep, describe) {
+  const position = (row) => (sweep.isNumeric ? Number(valueOf(row, sweep.x)) : plain(valueOf(row, sweep.x)));
+  const lines = groupBy(rows, (row) => JSON.stringify(sweep.free.map((name) => valueOf(row, name))));
+  const points = [...lines.values()].flatMap((line) => [...line.sort((a, b) => position(a) - position(b)), null]);
+  return {
+    x: points.map((row) => row && position(row)),
+    y: points.map((row) => row && read(row)),
+    hovertext: points.map((row) => row && hoverLines(describe(row), rowTitle(row))),
+    customdata: points.map((row) => row && [row.snapshot, row.case.key]),
+  };
+}
+
+function sweepAxis({ rows, x, isNumeric }) {
+  if (!isNumeric) return axis(x, { type: "category" });
+  const values = unique(rows.map((row) => Number(valueOf(row, x))));
+  const [low, high] = extent(values);
+  const ticks = values.length <= 8 && { tickvals: values, ticktext: values.map(String) };
+  const isWide = low > 0 && high / low > 30;
+  const margin = (high - low) / 20 || 1;
+  const range = isWide ? [Math.log10(low) - 0.1, Math.log10(high) + 0.1] : [low - margin, high + margin];
+  return axis(x, { type: isWide ? "log" : "linear", range, ...ticks });
+}
+
+function sweepChart(rows, figure, sweep) {
+  const isDrawn = (row) => !(figure.isRatio && row.case.variant === row.case.baseline);
+  if (!rows.some((row) => isDrawn(row) && figure.value(row))) return null;
+  const variants = [...groupBy(rows.filter(isDrawn), (row) => row.case.variant)];
+  const lines = variants.filter(([, members]) => members.some(figure.value)).map(([name, members]) => ({
+    ...variantStyle(members[0], sweep),
+    ...sweepTrace(members, figure.value, sweep, (row) => `${name}: ${figure.value(row) ? figure.format(figure.value(row)) : ""}`),
+    name: plain(name),
+    meta: "line",
+  }));
+
+  // Variants whose ideals agree share one line.
+  const stating = variants.map(([name, members]) => [name, members.filter(figure.ideal)]).filter(([, members]) => members.length);
+  const ideals = [...groupBy(stating, ([, members]) => members.map((row) => [row.case.shape, digits(figure.ideal(row))]).join()).values()];
+  const idealLines = ideals.map((sharing) => ({
+    type: "scatter",
+    mode: "lines+markers",
+    hoverinfo: "text",
+    line: { color: colour("muted"), dash: "dash", width: 1.25 },
+    marker: { symbol: "line-ew-open", size: 12, color: colour("muted") },
+    ...sweepTrace(sharing[0][1], figure.ideal, sweep, (row) => `ideal: ${figure.format(figure.ideal(row))}`),
+    name: plain(ideals.length > 1 ? `ideal of ${sharing.map(([name]) => name).join(", ")}` : "ideal"),
+    meta: "ideal",
+  }));
+
+  const broken = rows.filter((row) => !["ok", "unsupported"].includes(row.state));
+  const faults = broken.length > 0 && {
+    type: "scatter",
+    mode: "markers",
+    hoverinfo: "text",
+    cliponaxis: false,
+    marker: { symbol: "x", size: 10, color: colour("bad") },
+    ...sweepTrace(broken, () => 0, sweep, (row) => `${row.case.variant}: ${row.state}`),
+    name: "not ok",
+    meta: "fault",
+  };
+
+  const layout = { height: 320, xaxis: sweepAxis(sweep), yaxis: axis(figure.unit, { rangemode: "tozero" }) };
+  if (figure.isRatio) {
+    const top = extent(sweep.rows.flatMap((row) => [1, figure.value(row), figure.ideal(row)]))[1];
+    layout.yaxis.range = [0, 1.08 * top]; // the same on every machine
+    layout.shapes = [{ type: "line", layer: "below", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("text"), width: 1 } }];
+  }
+  const title = figure.isRatio ? `${figure.title} over ${rows[0].case.baseline}` : figure.title;
+  return chart(figure.name, title, present([lines, idealLines, faults]), layout, openRecord);
+}
+
+function roofTraces(ceilings, rows, [left, right]) {
+  const isUsed = (precision) => rows.some((row) => row.precision === precision || row.case.variant.includes(precision));
+  const measured = Object.entries(ceilings.flops);
+  const roofs = rows.every((row) => row.precision) ? measured.filter(([precision]) => isUsed(precision)) : measured;
+  return roofs.map(([precision, peak], number) => {
+    const x = [left, Math.min(Math.max(peak / ceilings.bandwidth, left), right), right];
+    return {
+      type: "scatter",
+      mode: "lines",
+      hoverinfo: "skip",
+      line: { color: colour("muted"), width: 1.5, dash: ["solid", "dash", "dot", "dashdot", "longdash"][number] },
+      name: `${plain(precision)} roof, ${digits(peak / 1e12)} TFLOP/s`,
+      meta: "roof",
+      x,
+      y: x.map((one) => Math.min(peak, one * ceilings.bandwidth) / 1e12),
+    };
+  });
+}
+
+function roofline(machine, all, sweep) {
+  const rows = all.filter((row) => intensity(row) && tflops(row));
+  if (!rows.length) return null;
+  const { ceilings } = catalog.machine.get(machine);
+  const [low, high] = extent(rows.map(intensity));
+  const points = [...groupBy(rows, (row) => row.case.variant)].map(([name, members]) => ({
+    ...variantStyle(members[0], sweep),
+    mode: "markers",
+    name: plain(name),
+    meta: "line",
+    x: members.map(intensity),
+    y: members.map(tflops),
+    hovertext: members.map((row) =>
+      hoverLines(`${name}: ${digits(tflops(row))} TFLOP/s`, roofShare(row) && `${percent(roofShare(row))} of the ${row.precision} roof`, rowTitle(row))),
+    customdata: members.map((row) => [row.snapshot, row.case.key]),
+  }));
+  const roofs = ceilings ? roofTraces(ceilings, rows, [Math.min(low / 4, 10), high * 4]) : [];
+  const title = ceilings ? `Roofline, at ${digits(ceilings.bandwidth / 1e9)} GB/s` : "Roofline. This machine's ceilings are missing; “sparse-compile run” measures them";
+  const layout = { height: 360, xaxis: axis("FLOPs a byte", { type: "log", dtick: 1 }), yaxis: axis("TFLOP/s", { type: "log" }) };
+  return chart("roofline", title, [...points, ...roofs], layout, openRecord);
+}
+
+/** Each machine has a stack and a mode of its own: a CPU has no CUDA graphs. */
+function chooseHost(machine, there) {
+  const stacks = stackOptions(there.map((row) => row.stack));
+  const stack = view.filter(`stack.${machine}`, "Stack", stacks, { usual: fullest([...there].reverse(), (row) => row.stack) });
+  const onStack = there.filter((row) => row.stack === stack.value);
+  const modes = MODES.filter((mode) => onStack.some((row) => row.case.mode === mode));
+  const mode = view.filter(`mode.${machine}`, "Mode", modes, { usual: fullest(onStack, (row) => row.case.mode) });
+  const rows = onStack.filter((row) => row.case.mode === mode.value);
+  return { machine, rows, controls: [stack.node, mode.node], about: `${mode.value}; ${stackTitle(catalog.stack.get(stack.value))}` };
+}
+
+function pointTable(rows) {
+  const names = unique(rows.flatMap((row) => axesOf(row.case).map(([name]) => name)));
+  const axisColumn = (name) => {
+    const isNumeric = rows.every((row) => isNumber(valueOf(row, name)));
+    return { title: name, value: (row) => (isNumeric ? Number : String)(valueOf(row, name)) };
+  };
+  const figures = [
+    secondsColumn("Time", (row) => row.time),
+    ratioColumn("Speed-up", (row) => row.speedup),
+    ratioColumn("Ideal", (row) => row.idealSpeedup),
+    figureColumn("TFLOP/s", tflops, digits, "1e12"),
+    figureColumn("Of the roof", roofShare, percent, "share"),
+    ratioColumn("Memory saving", (row) => row.saving),
+    ratioColumn("Ideal saving", (row) => row.idealSaving),
+  ];
+  const columns = [
+    { title: "Machine", value: (row) => machineTitle(row.machine) },
+    { title: "Stack", hidden: true, value: (row) => row.stack },
+    { title: "Mode", hidden: true, value: (row) => row.case.mode },
+    ...names.map(axisColumn),
+    { title: "Variant", value: (row) => row.case.variant, show: (row) => recordButton(row.case.variant, row.snapshot, row.case.key) },
+    stateColumn,
+    ...figures.filter((column) => rows.some(column.value)),
+  ];
+  return table("sweep", columns, rows, { first: 30, repeats: 1 });
+}
+
+view.start(async () => {
+  const everything = (await loadCurrent()).flatMap(({ machine, stack, rows }) => rows.map((row) => ({ ...row, machine, stack })));
+  const suites = unique(catalog.cases.map((one) => one.suite));
+  const widest = best(suites, (suite) => unique(catalog.cases.filter((one) => one.suite === suite).map((one) => one.shape)).length);
+  const ofSuite = view.narrow(everything, "suite", "Suite", (row) => row.case.suite, { usual: widest, order: suites });
+  const slice = chooseSlice(ofSuite);
+  const machines = groupBy(slice.rows, (row) => row.machine);
+  const hosts = machineOptions([...machines.keys()]).map(([name]) => chooseHost(name, machines.get(name)));
+  const variants = unique(catalog.cases.filter((one) => one.suite === ofSuite[0].case.suite).map((one) => one.variant));
+  const sweep = { ...slice, rows: hosts.flatMap((host) => host.rows), variants };
+
+  const charts = [];
+  const panels = hosts.map(({ machine, rows, controls, about }) => {
+    const own = [...SWEPT.map((figure) => sweepChart(rows, figure, sweep)), roofline(machine, rows, sweep)];
+    charts.push(...present(own));
+    const lacking = ["No variant was ok in one run with its baseline.", "No ok case states its flops.", null, "No ok case states its flops and bytes, which a roofline needs."];
+    return el("section.card", { "data-machine": machine },
+      el("h2", {}, machineTitle(machine)), el("p.help", {}, about), el("form", {}, controls),
+      own.map((one, number) => one?.node ?? (lacking[number] && el("p.help", {}, lacking[number]))));
+  });
+  fill("points", el("h2", {}, "Points"), pointTable(sweep.rows));
+  await fillWithCharts("machines", panels, charts);
+});
