@@ -2,8 +2,8 @@
 
     python scripts/site_scale.py 500x500 50x500 500x50      # commits x cases
 
-The records are copies of the committed GPU records, for their real size, with made-up names and times. They are
-written to a temporary folder, and are no measurement of anything.
+The records are copies of the committed GPU records, for their real size, with made-up names and times.
+They are written to a temporary folder, and are no measurement of anything.
 """
 
 import contextlib
@@ -45,7 +45,6 @@ def cases() -> Iterator[Case]:
 
 
 def varied(model: Record, factor: float, rng: random.Random) -> Record:
-    assert model.timing and model.inspection
     samples = tuple(float(f"{sample * factor * rng.gauss(1, 0.01):.5g}") for sample in model.timing.samples)
     seen = model.inspection
     if compiled := seen.compilation:
@@ -109,9 +108,7 @@ def opening_seconds(page_file: Path) -> float:
 
 
 def main(sizes: list[str]) -> None:
-    print(
-        "| Commits x cases | Records | Pages | asv's files, new | up to date | Memory | Site | Overview opens |"
-    )
+    print("Commits x cases | Records | Pages | asv's files, new | up to date | Memory | Site | Overview")
     for size in sizes:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
@@ -121,11 +118,10 @@ def main(sizes: list[str]) -> None:
                 sum(path.stat().st_size for path in (folder / part).rglob("*"))
                 for part in (".asv/results/records", "html")
             )
-            times = " | ".join(f"{seconds:.1f} s" for seconds, _ in costs)
             peak, opens = max(memory for _, memory in costs), opening_seconds(folder / "html/index.html")
-            print(
-                f"| {size} | {stored / 1e6:.0f} MB | {times} | {peak / 1e6:.0f} MB | {site / 1e6:.0f} MB | {opens:.2f} s |"
-            )
+            cells = [size, f"{stored / 1e6:.0f} MB", *(f"{seconds:.1f} s" for seconds, _ in costs)]
+            cells += [f"{peak / 1e6:.0f} MB", f"{site / 1e6:.0f} MB", f"{opens:.2f} s"]
+            print(" | ".join(cells), flush=True)
 
 
 if __name__ == "__main__":

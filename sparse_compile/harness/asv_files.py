@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import math
 import tempfile
 from collections import defaultdict
@@ -15,6 +16,7 @@ from asv.benchmarks import Benchmarks
 from asv.machine import Machine as AsvMachine
 from asv.results import Results, get_filename
 from asv.runner import BenchmarkResult
+from asv_runner import statistics
 from filelock import FileLock
 
 from sparse_compile.harness.archive import Archive, Snapshot, side_by_side
@@ -36,6 +38,9 @@ class _Cell(NamedTuple):
     number: int | None = None
 
 
+_SKIPPED = _Cell()
+
+
 def machine_fields(machine: Machine) -> dict[str, str]:
     """Each is part of a series' name, so none may change with an update of the kernel or the driver."""
     fields = {"machine": machine.name, "os": machine.os, "arch": machine.arch, "cpu": machine.cpu}
@@ -48,7 +53,7 @@ def _merged(*grids: Sequence[Sequence[str]]) -> list[list[str]]:
 
 def series_of(case: Case) -> str:
     """asv compares only results of equal version. A new axis makes other cases, as a new version does."""
-    return "-".join([str(case.version), *(axis for axis, _ in case.parameters)])
+    return "-".join([str(case.version)] + [axis for axis, _ in case.parameters])
 
 
 def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[Description]:
@@ -58,34 +63,53 @@ def describe(cases: Iterable[tuple[Case, bool]]) -> Iterator[Description]:
         suites[case.suite].append((case, on_gpu))
     for suite, members in suites.items():
         newest = max((case for case, _ in reversed(members)), key=lambda case: case.version)
+        series = series_of(newest)
+        points = [(c, on_gpu, c.axes.values()) for c, on_gpu in members if series_of(c) == series]
         for metric in METRICS:
-            current = [
-                c for c, on_gpu in members if series_of(c) == series_of(newest) and metric.applies(c, on_gpu)
-            ]
-            if current:
+            if current := [point for case, on_gpu, point in points if metric.applies(case, on_gpu)]:
                 yield {
                     "name": f"{suite}.{metric.name}",
                     "suite": suite,
                     "suite_version": newest.version,
-                    "version": series_of(newest),
+                    "version": series,
                     "type": {"seconds": "time", "bytes": "peakmemory"}.get(metric.unit, "track"),
                     "unit": metric.unit,
                     "param_names": list(newest.axes),
-                    "params": _merged(*([[value] for value in case.axes.values()] for case in current)),
+                    "params": [list(dict.fromkeys(axis)) for axis in zip(*current, strict=True)],
                     "code": f"# {metric.name} of the suite {suite}",
                     "rounds": 1,
                 }
 
 
-def _cell(metric: Metric, rounds: list[Record]) -> _Cell:
-    record = decisive(rounds)
+class _Latest(NamedTuple):
+    """A case's latest rounds."""
+
+    point: tuple[str, ...]  # on asv's grid
+    rounds: list[Record]
+    decisive: Record
+
+
+def _latest_by_series(records: Iterable[Record]) -> dict[tuple[str, str], list[_Latest]]:
+    found = defaultdict(list)
+    for case, rounds in latest_rounds(records).items():
+        found[case.suite, series_of(case)].append(
+            _Latest(tuple(case.axes.values()), rounds, decisive(rounds))
+        )
+    return found
+
+
+def _cell(metric: Metric, rounds: list[Record], record: Record) -> _Cell:
     if samples := metric.samples(rounds):
         return _Cell(samples[0], samples, record.timing.number if metric is TIME and record.timing else 1)
-    return _Cell() if record.state in (State.OK, State.UNSUPPORTED) else _Cell(None)
+    return _SKIPPED if record.state in (State.OK, State.UNSUPPORTED) else _Cell(None)
 
 
 def overlay(results: Results, description: Description, records: Iterable[Record]) -> None:
     """Puts the cases' latest rounds into `results`. Every other case keeps the value that it has there."""
+    _overlay(results, description, _latest_by_series(records))
+
+
+def _overlay(results: Results, description: Description, every: dict[tuple[str, str], list[_Latest]]) -> None:
     name, grid = description["name"], description["params"]
     (metric,) = (metric for metric in METRICS if name.endswith(f".{metric.name}"))
     cells: dict[tuple[str, ...], _Cell] = {}
@@ -98,27 +122,39 @@ def overlay(results: Results, description: Description, records: Iterable[Record
             cells[point] = _Cell(value, samples, stats.get("number") if samples and stats else None)
         grid = _merged(old, grid)
 
-    mine = [
-        r
-        for r in records
-        if (r.case.suite, series_of(r.case)) == (description["suite"], description["version"])
-    ]
-    latest = latest_rounds(r for r in mine if metric.applies(r.case, r.machine.gpu is not None))
-    cells |= {tuple(case.axes.values()): _cell(metric, rounds) for case, rounds in latest.items()}
+    mine = every.get((description["suite"], description["version"]), [])
+    latest = [one for one in mine if metric.applies(one.decisive.case, one.decisive.machine.gpu is not None)]
+    cells |= {one.point: _cell(metric, one.rounds, one.decisive) for one in latest}
 
     values, samples, numbers = zip(
-        *(cells.get(point, _Cell()) for point in itertools.product(*grid)), strict=True
+        *(cells.get(point, _SKIPPED) for point in itertools.product(*grid)), strict=True
     )
-    failures = [record for record in map(decisive, latest.values()) if record.fails_run]
+    failures = [one.decisive for one in latest if one.decisive.fails_run]
     complaints = "\n".join(f"{record.case}: {record.state}: {record.reason}" for record in failures)
     outcome = BenchmarkResult(values, samples, numbers, int(bool(failures)), complaints, None)
-    started = min((rounds[0].finished for rounds in latest.values()), default=None)
+    started = min((one.rounds[0].finished for one in latest), default=None)
     results.add_result({**description, "params": grid}, outcome, started_at=started, record_samples=True)
 
 
 def describe_records(records: Iterable[Record]) -> list[Description]:
     ordered = sorted(records, key=lambda record: record.finished)
     return list(describe((record.case, record.machine.gpu is not None) for record in ordered))
+
+
+def _write_compactly(path: str, data: dict[str, Any], api_version: int, compact: bool) -> None:
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(json.dumps({**data, "version": api_version}))
+
+
+@contextlib.contextmanager
+def _hastened() -> Iterator[None]:
+    """The same bytes, sooner: asv writes without JSON's C encoder, and works out one table over and over."""
+    stock = util.write_json, statistics.binom_pmf
+    util.write_json, statistics.binom_pmf = _write_compactly, functools.cache(statistics.binom_pmf)
+    try:
+        yield
+    finally:
+        util.write_json, statistics.binom_pmf = stock
 
 
 def _write_results(records: list[Record], folder: Path, staging: Path, warn: Warn) -> None:
@@ -133,9 +169,11 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
         results.load_data(str(folder))
     except util.UserError:
         warn(f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt")
-    for description in describe_records(records):
-        overlay(results, description, records)
-    results.save(str(staging))
+    latest = _latest_by_series(records)
+    with _hastened():
+        for description in describe_records(records):
+            _overlay(results, description, latest)
+        results.save(str(staging))
 
 
 def _write_index(

@@ -1,8 +1,14 @@
 """Tells sparse and int8 kernels by their names."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+
+
+@functools.lru_cache(2**14)  # the same long names come up in record after record
+def _matches(pattern: str, name: str) -> bool:
+    return re.search(pattern, name, re.IGNORECASE) is not None
 
 
 class Kind(NamedTuple):
@@ -11,7 +17,7 @@ class Kind(NamedTuple):
     kernels: str
 
     def among(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if re.search(self.kernels, name, re.IGNORECASE)]
+        return [name for name in names if _matches(self.kernels, name)]
 
 
 # Inductor names its pointwise and reduction kernels after neighbouring ops, so those prove nothing.

@@ -183,4 +183,6 @@ def latest_rounds(records: Iterable[Record]) -> dict[Case, list[Record]]:
 
 def decisive(rounds: list[Record]) -> Record:
     """The round that gives a case its state: one bad round is enough."""
+    if len(rounds) == 1:
+        return rounds[0]
     return max(rounds, key=lambda record: (record.fails_run, record.state is not State.OK))

@@ -22,6 +22,7 @@ FORMAT = 1
 COMMENT_BYTES = 60_000  # GitHub takes 65,536 characters; the rest is for whoever posts it
 
 _METRICS = (metrics.TIME.name, metrics.PEAK_MEMORY.name, metrics.COMPILE_TIME.name)
+_REGEX_ESCAPES = {ord(sign): f"\\{sign}" for sign in "[]\\.^$*+?{}()|"}  # re.escape would escape spaces too
 _STYLES = {Verdict.REGRESSED: "red", Verdict.IMPROVED: "green", Verdict.INCONCLUSIVE: "yellow"}
 
 
@@ -58,7 +59,7 @@ def notes(judgements: Sequence[Judgement], acceptances: Sequence[Acceptance]) ->
 
 def selecting(record: Record) -> list[str]:
     """The options that choose the record's case, and no other."""
-    name = re.sub(r"[][\\.^$*+?{}()|]", r"\\\g<0>", str(record.case))
+    name = str(record.case).translate(_REGEX_ESCAPES)
     return ["-b", f"^{name}$", "--size", record.size or Size.FULL, "--device", record.machine.device]
 
 

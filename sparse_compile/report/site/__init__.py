@@ -22,6 +22,7 @@ def write(project: Project, folder: Path, thresholds: Thresholds, revisions: str
         warn(warning)
         warnings[warning.replace(f"{project.results}/", "").replace(f"{project.folder}/", "")] = None
 
+    budget = comparisons.budget_of(project)
     archive = Archive(project.record_files(), note)
     commits = Commits(project, archive.snapshots, revisions, note)
     with Output(folder) as output:
@@ -29,12 +30,13 @@ def write(project: Project, folder: Path, thresholds: Thresholds, revisions: str
         digests = digest_all(chosen, output, note)
         cases = catalog.current_cases(archive)
         lines = timelines.write_all(digests, commits, cases, thresholds, output)
+        pairs = comparisons.choose(digests, lines, commits, budget)
+        judged = comparisons.write_all(pairs, commits, thresholds, output)
         states = current.states(digests, cases)
 
-        output.data("overview", overview.data(lines, states))
+        output.data("overview", overview.data(lines, judged, states))
         output.data("support", support.data(states, thresholds))
         output.data("current", current.data(states))
-        output.data("compare", comparisons.write_all(digests, lines, commits, thresholds, output))
         roofs = ceilings.latest(project, note)
         output.data("catalog", catalog.data(project, digests, commits, cases, lines, roofs))
         output.pages(project=project.conf.project, is_empty=not digests, warnings=list(warnings))

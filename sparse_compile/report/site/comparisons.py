@@ -10,19 +10,28 @@ from pathlib import Path
 from sparse_compile.harness import metrics
 from sparse_compile.harness.archive import Snapshot, side_by_side
 from sparse_compile.harness.errors import UsageError
-from sparse_compile.report import policy, review, stored, verdicts
+from sparse_compile.harness.project import Project
+from sparse_compile.report import causes, policy, review, stored, verdicts
 from sparse_compile.report.policy import Thresholds
 from sparse_compile.report.site.commits import Commits
 from sparse_compile.report.site.output import Output
 from sparse_compile.report.site.snapshots import Digest, case_key, name_of, side_text
 from sparse_compile.report.site.timelines import Timeline
-from sparse_compile.report.verdicts import Judgement
+from sparse_compile.report.verdicts import Judgement, Verdict
 
-BUDGET = 40_000  # records that are read for verdicts, over all pairs
+_BUDGET = 30_000  # records that are read for verdicts, over all pairs
 _LEAST_COST = 50  # of a pair, in records
 _TAGS = 5
 
 Pair = tuple[Digest, Digest]
+Verdicts = dict[tuple[str, str], Verdict]  # by case and aspect
+
+
+def budget_of(project: Project) -> int:
+    budget = getattr(project.conf, "site_compare_budget", _BUDGET)
+    if type(budget) is not int or budget < 1:
+        raise UsageError(f"`site_compare_budget` in asv.conf.json is {budget!r}; give a number of records")
+    return budget
 
 
 def _dueled(digests: Sequence[Digest]) -> Iterator[Pair]:
@@ -74,33 +83,38 @@ def _candidates(digests: Sequence[Digest], timelines: Sequence[Timeline], commit
             yield from ((old, new), (new, old))
 
 
-def _chosen(candidates: Iterator[Pair]) -> list[Pair]:
+def choose(
+    digests: Sequence[Digest], timelines: Sequence[Timeline], commits: Commits, budget: int
+) -> list[Pair]:
+    """Takes the digests oldest first."""
     chosen, spent = [], 0
-    for old, new in _unique(candidates):
+    for old, new in _unique(_candidates(digests, timelines, commits)):
         is_alike = old is not new and old.snapshot.machine.name == new.snapshot.machine.name
         if is_alike and not old.readings.keys().isdisjoint(new.readings):
             chosen.append((old, new))
-            if (spent := spent + max(old.snapshot.count + new.snapshot.count, _LEAST_COST)) >= BUDGET:
+            if (spent := spent + max(old.snapshot.count + new.snapshot.count, _LEAST_COST)) >= budget:
                 break
     return chosen
 
 
 def _row(judgement: Judgement, sides: list[str]) -> dict[str, object]:
     figures = map(judgement.finding, (metrics.TIME.name, metrics.PEAK_MEMORY.name, metrics.COMPILE_TIME.name))
+    states = [f.text for f in judgement.findings if f.old is None and f.verdict is not Verdict.UNCHANGED]
     command = ["sparse-compile", "compare", *sides, *review.selecting(judgement.new[-1])]
     return {
         "case": case_key(judgement.case),
         "suite": judgement.case.suite,
         "mode": judgement.case.mode,
         "verdict": judgement.verdict,
-        "figures": [one and (one.old, one.new, one.ratio, one.verdict) for one in figures],
+        "figures": [one and (one.old, one.new, one.ratio, one.verdict, one.interval) for one in figures],
         "told": review.told(judgement),
+        "remarks": [*states, *causes.remarks(judgement)],
         "rounds": review.rounds(judgement),
         "reproduce": shlex.join(command) if judgement.regressions else None,
     }
 
 
-def _write(output: Output, thresholds: Thresholds, job: tuple[Snapshot, Snapshot, Path | None]) -> None:
+def _write(output: Output, thresholds: Thresholds, job: tuple[Snapshot, Snapshot, Path | None]) -> Verdicts:
     """The path is that of a repository which knows both commits."""
     old, new, repo = job
     olds, news = (side.records(lambda _: None) for side in (old, new))  # they have been warned of
@@ -117,21 +131,17 @@ def _write(output: Output, thresholds: Thresholds, job: tuple[Snapshot, Snapshot
         "cases": [_row(judgement, sides) for judgement in judgements],
     }
     output.data(f"compare-{name_of(old)}-{name_of(new)}", content)
+    return {(case_key(one.case), f.aspect): f.verdict for one in judgements for f in one.findings}
 
 
 def write_all(
-    digests: Sequence[Digest],
-    timelines: Sequence[Timeline],
-    commits: Commits,
-    thresholds: Thresholds,
-    output: Output,
-) -> list[tuple[str, str]]:
-    """Takes the digests oldest first. Returns the pairs that were judged."""
-    pairs = _chosen(_candidates(digests, timelines, commits))
+    pairs: Sequence[Pair], commits: Commits, thresholds: Thresholds, output: Output
+) -> dict[Pair, Verdicts]:
     jobs = []
     for old, new in pairs:
         is_known = all(side.snapshot.source.commit in commits.known for side in (old, new))
         jobs.append((old.snapshot, new.snapshot, commits.repo if is_known else None))
+    output.data("compare", [(old.name, new.name) for old, new in pairs])
     size = sum(old.count + new.count for old, new, _ in jobs)
-    list(side_by_side(functools.partial(_write, output, thresholds), jobs, size))
-    return [(old.name, new.name) for old, new in pairs]
+    judged = side_by_side(functools.partial(_write, output, thresholds), jobs, size)
+    return dict(zip(pairs, judged, strict=True))

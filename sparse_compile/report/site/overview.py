@@ -9,6 +9,7 @@ from typing import Any
 from sparse_compile.harness.records import State
 from sparse_compile.report.history import ChangePoint
 from sparse_compile.report.readings import middle
+from sparse_compile.report.site.comparisons import Pair, Verdicts
 from sparse_compile.report.site.current import Latest, States, grouped
 from sparse_compile.report.site.snapshots import case_key
 from sparse_compile.report.site.timelines import Timeline
@@ -21,7 +22,7 @@ def _size(change: ChangePoint) -> float:
     return 2e3 if change.text.startswith(State.OK) else 1e3
 
 
-def _changes(timeline: Timeline) -> Iterator[dict[str, Any]]:
+def _changes(timeline: Timeline, judged: dict[Pair, Verdicts]) -> Iterator[dict[str, Any]]:
     """One for each step, suite, aspect and direction: a commit that slows 200 cases is one piece of news."""
     places = {place: number for number, place in enumerate(timeline.points)}
     last_turn = {
@@ -36,6 +37,7 @@ def _changes(timeline: Timeline) -> Iterator[dict[str, Any]]:
             one for one in members if last_turn.get((one.case, aspect, not worse), -1) < places[after]
         ]
         worst = max(standing or members, key=_size)
+        verdicts = judged.get((timeline.points[worst.before], timeline.points[after]), {})
         yield {
             "timeline": timeline.name,
             "before": places[worst.before],
@@ -46,6 +48,7 @@ def _changes(timeline: Timeline) -> Iterator[dict[str, Any]]:
             "worse": worse,
             "stands": bool(standing),
             "text": worst.text,
+            "verdict": verdicts.get((case_key(worst.case), aspect)),
             "size": _size(worst),
         }
 
@@ -73,8 +76,8 @@ def _suites(members: Sequence[Latest]) -> Iterator[dict[str, object]]:
         yield {"case": part[0].number, "modes": {mode: _summary(cases) for mode, cases in modes.items()}}
 
 
-def data(timelines: Sequence[Timeline], states: States) -> dict[str, object]:
-    changes = [change for timeline in timelines for change in _changes(timeline)]
+def data(timelines: Sequence[Timeline], judged: dict[Pair, Verdicts], states: States) -> dict[str, object]:
+    changes = [change for timeline in timelines for change in _changes(timeline, judged)]
     return {
         "changes": sorted(changes, key=lambda c: (not c["worse"], not c["stands"], -c["size"])),
         "hosts": [

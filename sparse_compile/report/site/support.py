@@ -31,13 +31,13 @@ def _cell(members: Sequence[Latest], thresholds: Thresholds) -> dict[str, object
         if count:
             remarks.append(f"{state}{some(count)}: {reason}")
     slow = [one.speedup for one in readings if one.speedup and one.speedup < least]
-    if slow:
-        remarks.append(f"slower than {baseline}{some(len(slow))}, down to {units.ratio(min(slow))}")
     if status == "ok" and speedup and speedup < least:
         status = "slower"
+    if slow and (status != "slower" or len(slow) < len(readings)):  # or else the cell says it all
+        remarks.append(f"slower than {baseline}{some(len(slow))}, down to {units.ratio(min(slow))}")
     is_compared = status in ("ok", "slower") and members[0].case.variant != baseline
     if is_compared and speedup is None:
-        remarks.append(f"no speed-up: {baseline} was not ok in the same run")
+        remarks.append(f"no speed-up: the same run has no time for {baseline}")
     return {
         "cases": [member.number for member in members],
         "status": status,

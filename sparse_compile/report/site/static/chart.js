@@ -24,8 +24,22 @@ function extent(values) {
 
 function axis(title, settings) {
   const lines = { gridcolor: colour("grid"), linecolor: colour("rule"), zeroline: false, automargin: true };
-  const decades = settings?.type === "log" && { exponentformat: "none", minorloglabels: "complete" };
-  return { title: { text: plain(title), standoff: 6 }, ...lines, ...decades, ...settings };
+  return { title: { text: plain(title), standoff: 6 }, ...lines, ...settings };
+}
+
+/** Plotly's own ticks crowd a logarithmic axis. */
+function logAxis(title, values) {
+  const [low, high] = extent(values.filter((value) => value > 0)).map((end, side) => Math.log10(end) + (side ? 0.15 : -0.15));
+  const steps = high - low > 3 ? [1] : high - low > 0.8 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+  const decades = Array.from({ length: Math.ceil(high) - Math.floor(low) + 1 }, (_, number) => Math.floor(low) + number);
+  const tickvals = decades.flatMap((decade) => steps.map((step) => Number(`${step}e${decade}`)));
+  return axis(title, { type: "log", range: [low, high], tickvals, ticktext: tickvals.map(String) });
+}
+
+/** Whether the values span too much for a linear axis. */
+function isWide(values) {
+  const [low, high] = extent(values);
+  return low > 0 && high / low > 20;
 }
 
 /** A figure, and the call that draws it once it is on the page. A point's `customdata` goes to `onPoint`. */

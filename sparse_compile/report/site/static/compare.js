@@ -34,9 +34,10 @@ function figureColumns([title, format, unit], number) {
   const part = (index) => (row) => row.figures[number]?.[index];
   const show = (row) => {
     if (!row.figures[number]) return "";
-    const [before, after, factor, verdict] = row.figures[number];
+    const [before, after, factor, verdict, interval] = row.figures[number];
     const moved = verdict && verdict !== "unchanged" ? badge(verdict, change(factor)) : change(factor);
-    return [moved, el("div.small.muted", {}, `${format(before)} → ${format(after)}`)];
+    return [moved, el("div.small.muted", {}, `${format(before)} → ${format(after)}`),
+      interval && el("div.small.muted", { title: "the 90% interval" }, interval.map(change).join(" to "))];
   };
   return [
     { title: `${title} old`, hidden: true, unit, value: part(0) },
@@ -69,7 +70,7 @@ function verdictSections({ notes, cases }, sides) {
       title: "Case",
       wide: true,
       value: (row) => row.case,
-      show: (row) => [row.case, el("div.small.muted.clamp", { title: row.told.join("\n") }, row.told.join("; "))],
+      show: (row) => [row.case, el("div.small.muted.clamp", { title: row.remarks.join("\n") }, row.remarks.join("; "))],
     },
     ...allFigureColumns(rows),
     { title: "Rounds", hidden: true, value: (row) => row.rounds },
@@ -79,6 +80,8 @@ function verdictSections({ notes, cases }, sides) {
   return [
     el("p.summary", {}, joined(counts.map(([verdict, count]) => badge(verdict, `${count} ${verdict}`)), " ")),
     notes.length > 0 && el("p.help", {}, notes.join(" ")),
+    cases.some((row) => row.verdict === "inconclusive") &&
+      el("p.help", {}, "A verdict on time takes several rounds. Without --stored and --machine, the command above measures until it has one."),
     cards.length > 0 && el("section", {}, el("h2", {}, "Regressions, and why"), cards.slice(0, FIRST_CARDS),
       cards.length > FIRST_CARDS && el("details", {}, el("summary", {}, `${cards.length - FIRST_CARDS} more`), cards.slice(FIRST_CARDS))),
     el("section", {}, el("h2", {}, "All cases"), table("verdicts", columns, rows)),
@@ -112,7 +115,7 @@ view.start(async () => {
   const [old, now] = sides;
   const described = (title, side) => el("div.card", {}, el("h3", {}, title), facts(sideFacts(side)));
   fill("sides", el("div.panels", {}, described("Old", old), described("New", now)),
-    command(`sparse-compile compare --stored ${quoted(old.side)} ${quoted(now.side)} --machine ${quoted(old.machine)}`));
+    command(`sparse-compile compare --stored ${quoted(old.side)} ${quoted(now.side)}${catalog.machines.length > 1 ? ` --machine ${quoted(old.machine)}` : ""}`));
   const isJudged = pairs.some(([a, b]) => a === old.name && b === now.name);
   fill("verdicts", isJudged ? verdictSections(await load(`compare-${old.name}-${now.name}`), sides) : await unjudgedSections(sides));
 });

@@ -2,6 +2,7 @@
 "use strict";
 
 const MODES = ["eager", "cudagraph", "max-autotune"];
+const collator = new Intl.Collator("en", { numeric: true });
 const scripts = new Map();
 const received = new Map();
 let catalog;
@@ -75,7 +76,15 @@ const stackOptions = (names) =>
   catalog.stacks.filter(({ name }) => names.includes(name)).map((stack) => [stack.name, stackTitle(stack)]);
 
 const variantTitle = (one) => [one.variant, one.peer && el("span.peer", { title: `${one.peer}'s code` }, " peer")];
+/** Orders cases by suite, then the baseline, the project's own variants and the peers', then by mode. */
+function byVariant(a, b) {
+  const rank = (one) => (one.variant === one.baseline ? 0 : one.peer ? 2 : 1);
+  return collator.compare(a.suite, b.suite) || rank(a) - rank(b) || collator.compare(a.variant, b.variant) ||
+    MODES.indexOf(a.mode) - MODES.indexOf(b.mode);
+}
+
 const caseParts = (one) => [one.shape, ...one.parameters.map(([, value]) => value), one.variant, one.mode];
+const changeText = ({ aspect, text }) => ({ state: "", time: "time ", peak_memory: "memory ", compile_time: "compile time " })[aspect] + text;
 const commitSubject = (commit) => catalog.commits[commit]?.subject ?? "";
 const commitName = (commit) => [commit.slice(0, 8), ...(catalog.commits[commit]?.tags ?? [])].join(" ");
 const placeName = (timeline, number) => (timeline.package ? String : commitName)(timeline.points[number][0]);

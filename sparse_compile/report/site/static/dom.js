@@ -7,7 +7,7 @@ const present = (children) => children.flat(Infinity).filter((child) => child ||
 function el(selector, properties, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
-  node.classList.add(...classes);
+  if (classes.length) node.classList.add(...classes);
   for (const [name, value] of Object.entries(properties ?? {})) {
     if (typeof value === "function") node[name] = value;
     else if (value != null) node.setAttribute(name, value);

@@ -151,7 +151,7 @@ function placeAxis(timeline) {
 function valueAxis(title, values) {
   const [low, high] = extent(values);
   if (!(low > 0)) return axis(title, { visible: low < Infinity });
-  if (high / low > 20) return axis(title, { type: "log", range: [Math.log10(low / 1.4), Math.log10(high * 1.4)] });
+  if (isWide(values)) return logAxis(title, values);
   const margin = Math.max(0.1 * (high - low), 0.05 * high);
   return axis(title, { range: [Math.max(0, low - margin), high + margin] });
 }
@@ -206,7 +206,7 @@ function changeSection(timeline, tracks) {
     { title: "Change", value: way, show: (row) => badge(way(row)) },
     placeColumn(timeline),
     caseColumn(timeline),
-    { title: "What", wide: true, value: (row) => `${row.aspect}: ${row.text}` },
+    { title: "What", wide: true, value: changeText },
     { title: "Cause", show: (row) => el("a", { href: compareAddress(timeline, row.before, row.place) }, "why") },
   ];
   return changes.length > 0 && [el("h2", {}, "Change points"), table("change-points", columns, changes, { first: 10 })];
@@ -223,7 +223,7 @@ function pointSection(timeline, tracks) {
     secondsColumn("Time", (row) => row.time),
     ratioColumn("Speed-up", (row) => row.speedup),
     sizeColumn("Memory", (row) => row.memory),
-    secondsColumn("Compile", (row) => row.compileTime),
+    optional(secondsColumn("Compile", (row) => row.compileTime)),
     { title: "Reason", hidden: true, value: (row) => row.reason },
   ];
   return [el("div.bar", {}, el("h2", {}, "Points"), at.node),

@@ -1,7 +1,5 @@
 "use strict";
 
-const ASPECTS = { state: "", time: "time ", peak_memory: "memory ", compile_time: "compile time " };
-
 function changeTable(changes) {
   const step = ({ timeline, before, after }) => `${placeName(timeline, before)} → ${placeName(timeline, after)}`;
   const way = (row) => (!row.worse ? "better" : row.stands ? "worse" : "undone");
@@ -22,8 +20,8 @@ function changeTable(changes) {
     {
       title: "What",
       wide: true,
-      value: (row) => ASPECTS[row.aspect] + row.text,
-      show: (row) => el("div.clamp", { title: row.text }, ASPECTS[row.aspect], row.text),
+      value: changeText,
+      show: (row) => el("div.clamp", { title: row.text }, changeText(row)),
     },
     {
       title: "At",
@@ -36,9 +34,13 @@ function changeTable(changes) {
     {
       title: "On",
       value: where,
-      show: ({ timeline }) => el("div.small", {}, machineTitle(timeline.machine), el("div.muted", {}, stackTitle(timeline.stack))),
+      show: ({ timeline }) => el("div.small.place", {}, machineTitle(timeline.machine), el("div.muted", {}, stackTitle(timeline.stack))),
     },
-    { title: "Cause", show: (row) => el("a", { href: compareAddress(row.timeline, row.before, row.after) }, "why") },
+    {
+      title: "Verdict",
+      value: (row) => row.verdict,
+      show: (row) => el("a.whole", { href: compareAddress(row.timeline, row.before, row.after) }, row.verdict ?? "not judged"),
+    },
   ];
   return table("changes", columns, changes, { first: 8 });
 }
@@ -73,8 +75,8 @@ function modeColumns(mode, rows) {
     show: ({ modes: { [mode]: one } }) =>
       one && (!one.tried ? muted("n/a") : one.passed < one.tried ? badge("failed", `${one.passed}/${one.tried}`) : `${one.passed}/${one.tried}`),
   };
-  const compiles = rows.some(figure("compileTime")) && secondsColumn("Compile", figure("compileTime"));
-  const columns = present([relative("Speed-up", "speedup"), relative("Memory saving", "saving"), compiles, passed]);
+  const compiles = optional(secondsColumn("Compile", figure("compileTime")));
+  const columns = [relative("Speed-up", "speedup"), relative("Memory saving", "saving"), compiles, passed];
   return rows.some(figure("tried")) ? columns.map((column) => ({ ...column, group: mode })) : [];
 }
 
@@ -83,7 +85,7 @@ function machineSection(machine, hosts, suite) {
   const stack = view.filter(`stack.${machine}`, "Stack", stackOptions(hosts.map((host) => host.stack)), { usual });
   const host = hosts.find((one) => one.stack === stack.value);
   const every = host.suites.map((row) => ({ ...row, case: catalog.cases[row.case] })).filter((row) => [ALL, row.case.suite].includes(suite));
-  const rows = every.filter((row) => Object.values(row.modes).some((one) => one.tried));
+  const rows = every.filter((row) => Object.values(row.modes).some((one) => one.tried)).sort((a, b) => byVariant(a.case, b.case));
   const commits = catalog.snapshots.filter(({ name }) => host.snapshots.includes(name)).map(({ commit }) => commit);
   const columns = [
     { title: "Suite", value: (row) => row.case.suite, show: (row) => el("a", { href: address("sweeps", { suite: row.case.suite }) }, row.case.suite) },

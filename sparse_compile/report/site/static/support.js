@@ -23,11 +23,11 @@ async function openCell(cell) {
 
 function stackColumn(stack, shared, reasons) {
   const own = stackParts(stack).filter((part) => !shared.includes(part));
-  const parts = own.length ? own : ["this stack"];
+  const parts = own.length ? own : ["Status"];
   const cell = (row) => row.cells.find((one) => one.stack === stack.name);
   return {
     title: stackTitle(stack),
-    heading: parts.map((part) => el("div.whole", {}, part)),
+    heading: parts.map((part) => el("div.version", {}, part.split(" ").map((word) => el("span", {}, word)))),
     rank: (row) => cell(row) && STATUSES.indexOf(cell(row).status),
     value: (row) => cell(row) && present([statusText(cell(row)), ratio(cell(row).speedup), cell(row).reasons]).join("; "),
     show: (row) => {
@@ -35,8 +35,9 @@ function stackColumn(stack, shared, reasons) {
       if (!one) return el("span.muted", { title: "not measured" }, "·");
       const title = [statusText(one), ...one.reasons].join("\n");
       return el("button.cell", { type: "button", title, "aria-haspopup": "dialog", onclick: () => openCell(one) },
-        badge(one.status, present([one.status, ratio(one.speedup)]).join(" ")),
-        el("sup", {}, one.reasons.map((reason) => reasons.indexOf(reason) + 1).join(",")));
+        badge(one.status),
+        el("sup", {}, one.reasons.map((reason) => reasons.indexOf(reason) + 1).join(",")),
+        one.speedup && el("span.small.muted", {}, ratio(one.speedup)));
     },
   };
 }
@@ -46,9 +47,7 @@ function matrix(machine, cells) {
   const shared = stackParts(stacks[0]).filter((part) => stacks.every((stack) => stackParts(stack).includes(part)));
   const rows = [...groupBy(cells, ({ case: one }) => JSON.stringify([one.suite, one.variant, one.mode])).values()]
     .map((members) => ({ case: members[0].case, cells: members }));
-  const variants = unique(catalog.cases.map((one) => `${one.suite} ${one.variant}`));
-  const place = ({ case: one }) => variants.indexOf(`${one.suite} ${one.variant}`) * MODES.length + MODES.indexOf(one.mode);
-  rows.sort((a, b) => place(a) - place(b));
+  rows.sort((a, b) => byVariant(a.case, b.case));
   const reasons = unique(rows.flatMap((row) => row.cells.flatMap((cell) => cell.reasons)));
   const columns = [
     { title: "Suite", value: (row) => row.case.suite },
@@ -56,7 +55,7 @@ function matrix(machine, cells) {
     { title: "Mode", value: (row) => row.case.mode, show: (row) => el("span.whole", {}, row.case.mode) },
     ...stacks.map((stack) => stackColumn(stack, shared, reasons)),
   ];
-  return el("section.matrix", {},
+  return el(`section.matrix${stacks.length > 6 ? ".crowded" : ""}`, {},
     el("h2", {}, machineTitle(machine)),
     el("p.help", {}, shared.join(", ")),
     table(`support-${machine}`, columns, rows, { repeats: 2 }),

@@ -49,7 +49,7 @@ function chooseSlice(all) {
   return { rows, x, free, isNumeric: numeric.includes(x) };
 }
 
-const rowTitle = (row) => [axesOf(row.case).map((pair) => pair.join(" ")).join(", ")];
+const rowTitle = (row) => axesOf(row.case).map((pair) => pair.join(" ")).join(", ");
 const variantStyle = (row, { variants }) => lineStyle(variants.indexOf(row.case.variant));
 
 /** One trace a variant. A null ends each of its lines. */
@@ -69,11 +69,28 @@ function sweepAxis({ rows, x, isNumeric }) {
   if (!isNumeric) return axis(x, { type: "category" });
   const values = unique(rows.map((row) => Number(valueOf(row, x))));
   const [low, high] = extent(values);
-  const ticks = values.length <= 8 && { tickvals: values, ticktext: values.map(String) };
-  const isWide = low > 0 && high / low > 30;
   const margin = (high - low) / 20 || 1;
-  const range = isWide ? [Math.log10(low) - 0.1, Math.log10(high) + 0.1] : [low - margin, high + margin];
-  return axis(x, { type: isWide ? "log" : "linear", range, ...ticks });
+  const whole = isWide(values) ? logAxis(x, values) : axis(x, { range: [low - margin, high + margin] });
+  // The ticks are the values that were measured, as many as there is room for.
+  const along = (value) => ((isWide(values) ? Math.log10(value) : value) - whole.range[0]) / (whole.range[1] - whole.range[0]);
+  const tickvals = values.sort((a, b) => a - b)
+    .reduce((kept, value) => (kept.length && along(value) - along(kept.at(-1)) < 0.11 ? kept : [...kept, value]), []);
+  return { ...whole, tickvals, ticktext: tickvals.map(String) };
+}
+
+/** Variants whose ideals agree wherever both were measured share one line. */
+function sharedIdeals(variants, ideal) {
+  const groups = [];
+  for (const [name, members] of variants) {
+    const own = new Map(members.filter(ideal).map((row) => [rowTitle(row), row]));
+    const agrees = ({ rows }) => [...own].every(([at, row]) => !rows.has(at) || digits(ideal(rows.get(at))) === digits(ideal(row)));
+    if (!own.size) continue;
+    if (!groups.some(agrees)) groups.push({ names: [], rows: new Map() });
+    const group = groups.find(agrees);
+    group.names.push(name);
+    group.rows = new Map([...own, ...group.rows]);
+  }
+  return groups;
 }
 
 function sweepChart(rows, figure, sweep) {
@@ -87,17 +104,15 @@ function sweepChart(rows, figure, sweep) {
     meta: "line",
   }));
 
-  // Variants whose ideals agree share one line.
-  const stating = variants.map(([name, members]) => [name, members.filter(figure.ideal)]).filter(([, members]) => members.length);
-  const ideals = [...groupBy(stating, ([, members]) => members.map((row) => [row.case.shape, digits(figure.ideal(row))]).join()).values()];
-  const idealLines = ideals.map((sharing) => ({
+  const ideals = sharedIdeals(variants, figure.ideal);
+  const idealLines = ideals.map(({ names, rows: stating }) => ({
     type: "scatter",
     mode: "lines+markers",
     hoverinfo: "text",
     line: { color: colour("muted"), dash: "dash", width: 1.25 },
     marker: { symbol: "line-ew-open", size: 12, color: colour("muted") },
-    ...sweepTrace(sharing[0][1], figure.ideal, sweep, (row) => `ideal: ${figure.format(figure.ideal(row))}`),
-    name: plain(ideals.length > 1 ? `ideal of ${sharing.map(([name]) => name).join(", ")}` : "ideal"),
+    ...sweepTrace([...stating.values()], figure.ideal, sweep, (row) => `ideal: ${figure.format(figure.ideal(row))}`),
+    name: plain(ideals.length > 1 ? `ideal of ${names.join(", ")}` : "ideal"),
     meta: "ideal",
   }));
 
@@ -114,6 +129,8 @@ function sweepChart(rows, figure, sweep) {
   };
 
   const layout = { height: 320, xaxis: sweepAxis(sweep), yaxis: axis(figure.unit, { rangemode: "tozero" }) };
+  const heights = [...lines, ...idealLines].flatMap((trace) => trace.y);
+  if (!figure.isRatio && !faults && isWide(heights)) layout.yaxis = logAxis(figure.unit, heights);
   if (figure.isRatio) {
     const top = extent(sweep.rows.flatMap((row) => [1, figure.value(row), figure.ideal(row)]))[1];
     layout.yaxis.range = [0, 1.08 * top]; // the same on every machine
@@ -158,10 +175,11 @@ function roofline(machine, all, sweep) {
       hoverLines(`${name}: ${digits(tflops(row))} TFLOP/s`, roofShare(row) && `${percent(roofShare(row))} of the ${row.precision} roof`, rowTitle(row))),
     customdata: members.map((row) => [row.snapshot, row.case.key]),
   }));
-  const roofs = ceilings ? roofTraces(ceilings, rows, [Math.min(low / 4, 10), high * 4]) : [];
-  const title = ceilings ? `Roofline, at ${digits(ceilings.bandwidth / 1e9)} GB/s` : "Roofline. This machine's ceilings are missing; “sparse-compile run” measures them";
-  const layout = { height: 360, xaxis: axis("FLOPs a byte", { type: "log", dtick: 1 }), yaxis: axis("TFLOP/s", { type: "log" }) };
-  return chart("roofline", title, [...points, ...roofs], layout, openRecord);
+  const roofs = ceilings ? roofTraces(ceilings, rows, [Math.min(low / 2, 5), high * 2]) : [];
+  const title = ceilings ? `Roofline, with memory at ${digits(ceilings.bandwidth / 1e9)} GB/s` : "Roofline, without roofs: “sparse-compile run” measures them";
+  const traces = [...points, ...roofs];
+  const [xs, ys] = ["x", "y"].map((side) => traces.flatMap((trace) => trace[side]));
+  return chart("roofline", title, traces, { height: 340, xaxis: logAxis("FLOPs a byte", xs), yaxis: logAxis("TFLOP/s", ys) }, openRecord);
 }
 
 /** Each machine has a stack and a mode of its own: a CPU has no CUDA graphs. */
@@ -197,7 +215,7 @@ function pointTable(rows) {
     ...names.map(axisColumn),
     { title: "Variant", value: (row) => row.case.variant, show: (row) => recordButton(row.case.variant, row.snapshot, row.case.key) },
     stateColumn,
-    ...figures.filter((column) => rows.some(column.value)),
+    ...figures.map(optional),
   ];
   return table("sweep", columns, rows, { first: 30, repeats: 1 });
 }
@@ -210,7 +228,7 @@ view.start(async () => {
   const slice = chooseSlice(ofSuite);
   const machines = groupBy(slice.rows, (row) => row.machine);
   const hosts = machineOptions([...machines.keys()]).map(([name]) => chooseHost(name, machines.get(name)));
-  const variants = unique(catalog.cases.filter((one) => one.suite === ofSuite[0].case.suite).map((one) => one.variant));
+  const variants = unique(catalog.cases.filter((one) => one.suite === ofSuite[0].case.suite).sort(byVariant).map((one) => one.variant));
   const sweep = { ...slice, rows: hosts.flatMap((host) => host.rows), variants };
 
   const charts = [];

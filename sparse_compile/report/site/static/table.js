@@ -1,14 +1,15 @@
 // Tables that sort and download. A column is {title, value, show, unit, group}: `value` is what is sorted and
 // downloaded, `show` what is read. A column with a `unit` is numeric, and a `hidden` one is only downloaded.
+// An `optional` one is shown only if some row has a value.
 "use strict";
 
 const FIRST_ROWS = 100;
-const collator = new Intl.Collator("en", { numeric: true });
 
 const figureColumn = (title, value, format, unit) => ({ title, value, unit, show: (row) => format(value(row)) });
 const secondsColumn = (title, value) => figureColumn(title, value, seconds, "s");
 const sizeColumn = (title, value) => figureColumn(title, value, size, "bytes");
 const ratioColumn = (title, value) => figureColumn(title, value, ratio, "ratio");
+const optional = (column) => ({ ...column, optional: true });
 const stateColumn = {
   title: "State",
   value: (row) => row.state,
@@ -41,7 +42,8 @@ function sorted(rows, column, direction) {
 /** `name` is the table's in the address and as a file. `repeats` counts the leading columns that dim when they recur. */
 function table(name, columns, given, { first = FIRST_ROWS, repeats = 0 } = {}) {
   const [frame, key] = [el("div.table", { id: `table-${name}` }), `sort.${name}`];
-  const shown = columns.filter((column) => !column.hidden);
+  const isEmpty = (column) => column.optional && !given.some(column.value);
+  const shown = columns.filter((column) => !column.hidden && !isEmpty(column));
   const label = (column) => present([column.group, column.title]).join(" ");
   const startsGroup = (column) => column.group !== shown[shown.indexOf(column) - 1]?.group;
   const classes = (column) =>
