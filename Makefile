@@ -2,12 +2,12 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: bench test lint
+.PHONY: bench test lint chromium
 
 bench: .venv/installed
 	$(BIN)/sparse-compile run $(ARGS)
 
-test: lint .venv/tools
+test: lint .venv/tools chromium
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
@@ -25,3 +25,9 @@ lint: .venv/installed
 	if ! command -v actionlint && command -v micromamba; then \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint; \
 	fi
+
+# The site's tests drive the Chromium that is on PATH, or the one that CHROMIUM names.
+chromium:
+	@command -v "$${CHROMIUM:-chromium}" > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
+		apt-get install -qq --no-install-recommends chromium fonts-dejavu-core > /dev/null; } || \
+		{ echo "The tests need Chromium: sudo apt-get install chromium, or set CHROMIUM to its path" >&2; exit 1; }

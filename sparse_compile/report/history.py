@@ -20,7 +20,7 @@ from sparse_compile.report.readings import Reading, middle
 from sparse_compile.report.verdicts import STATE, paced_threshold
 
 _NOISE = 4  # a step has to be this many times the scatter on either side of it
-_LONG = 40  # points
+_LONG = 4  # points: in fewer, the differences between neighbours cannot tell noise from a step
 
 Track = dict[str, Reading]  # of one case, at each point that has it
 
@@ -45,7 +45,7 @@ def _state_changes(case: Case, track: Track) -> Iterator[ChangePoint]:
 
 
 def _levels(values: list[float]) -> list[range]:
-    """asv searches for the price of a step by a dozen fits. A long series shows its noise, and needs one."""
+    """asv's fit, with a step priced by the noise. Its own search for a price is slow, and misses bumps."""
     if len(values) < _LONG:
         return [range(left, right) for left, right, *_ in detect_steps(values)]
     logarithms = list(map(logarithm, values))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 
 from packaging.version import InvalidVersion, Version
 
-from sparse_compile.harness.archive import Archive
+from sparse_compile.harness.archive import Archive, Snapshot
 from sparse_compile.harness.asv_files import series_of
 from sparse_compile.harness.cases import Case, Mode
 from sparse_compile.harness.ceilings import Ceilings
@@ -79,8 +80,12 @@ def data(
     ceilings: dict[str, Ceilings],
 ) -> dict[str, object]:
     snapshots = [digest.snapshot for digest in digests]
-    lately = sorted(snapshots, key=lambda snapshot: snapshot.finished, reverse=True)
-    machines = {snapshot.machine.name: snapshot.machine for snapshot in lately}
+
+    def prominence(snapshot: Snapshot) -> tuple[bool, bool, datetime]:
+        is_own = any(span.path.is_relative_to(project.records) for span in snapshot.spans[:1])
+        return is_own, snapshot.machine.gpu is not None, snapshot.finished
+
+    machines = {one.machine.name: one.machine for one in sorted(snapshots, key=prominence, reverse=True)}
     stacks = {snapshot.stack.name: snapshot.stack for snapshot in snapshots}
     link = str(project.conf.show_commit_url)
     return {

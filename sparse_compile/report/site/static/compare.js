@@ -4,7 +4,14 @@ const VERDICTS = ["regressed", "accepted", "inconclusive", "improved", "unchange
 const FIGURES = [["Time", seconds, "s", "time"], ["Memory", size, "bytes", "memory"], ["Compile", seconds, "s", "compileTime"]];
 const FIRST_CARDS = 10;
 
-const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const quoted = (text) => (/^[\w.-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+/** By their exact labels, which tell one build of a version from another. */
+function storedCommand(sides) {
+  const pins = (side) => catalog.stack.get(side.stack).packages.map((pair) => pair.join("=="));
+  const [old, now] = sides.map((side) => quoted([side.commit.slice(0, 12), ...pins(side)].join(" ")));
+  return command(`sparse-compile compare --stored ${old} ${now} --machine ${quoted(sides[0].machine)}`);
+}
 
 function chooseSides(pairs) {
   const several = [...groupBy(catalog.snapshots, (one) => one.machine)].filter(([, members]) => members.length > 1);
@@ -81,7 +88,8 @@ function verdictSections({ notes, cases }, sides) {
     el("p.summary", {}, joined(counts.map(([verdict, count]) => badge(verdict, `${count} ${verdict}`)), " ")),
     notes.length > 0 && el("p.help", {}, notes.join(" ")),
     cases.some((row) => row.verdict === "inconclusive") &&
-      el("p.help", {}, "A verdict on time takes several rounds. Without --stored and --machine, the command above measures until it has one."),
+      [el("p.help", {}, "A verdict on time takes several rounds. This measures until it has one:"),
+        command(`sparse-compile compare ${sides.map(({ side }) => quoted(side)).join(" ")}`)],
     cards.length > 0 && el("section", {}, el("h2", {}, "Regressions, and why"), cards.slice(0, FIRST_CARDS),
       cards.length > FIRST_CARDS && el("details", {}, el("summary", {}, `${cards.length - FIRST_CARDS} more`), cards.slice(FIRST_CARDS))),
     el("section", {}, el("h2", {}, "All cases"), table("verdicts", columns, rows)),
@@ -115,7 +123,7 @@ view.start(async () => {
   const [old, now] = sides;
   const described = (title, side) => el("div.card", {}, el("h3", {}, title), facts(sideFacts(side)));
   fill("sides", el("div.panels", {}, described("Old", old), described("New", now)),
-    command(`sparse-compile compare --stored ${quoted(old.side)} ${quoted(now.side)}${catalog.machines.length > 1 ? ` --machine ${quoted(old.machine)}` : ""}`));
+    storedCommand(sides));
   const isJudged = pairs.some(([a, b]) => a === old.name && b === now.name);
   fill("verdicts", isJudged ? verdictSections(await load(`compare-${old.name}-${now.name}`), sides) : await unjudgedSections(sides));
 });

@@ -64,7 +64,7 @@ function meanLine(name, tracks, metric) {
 }
 
 function meanLines(tracks, metric) {
-  const fine = groupBy(tracks, (track) => `${track.case.variant}, ${track.case.mode}`);
+  const fine = groupBy([...tracks].sort((a, b) => byVariant(a.case, b.case)), (track) => `${track.case.variant}, ${track.case.mode}`);
   const groups = fine.size <= MOST_LINES ? fine : groupBy(tracks, (track) => track.case.mode);
   return [...groups].map(([name, members]) => meanLine(name, members, metric));
 }

@@ -87,9 +87,9 @@ function machineSection(machine, hosts, suite) {
   const every = host.suites.map((row) => ({ ...row, case: catalog.cases[row.case] })).filter((row) => [ALL, row.case.suite].includes(suite));
   const rows = every.filter((row) => Object.values(row.modes).some((one) => one.tried)).sort((a, b) => byVariant(a.case, b.case));
   const commits = catalog.snapshots.filter(({ name }) => host.snapshots.includes(name)).map(({ commit }) => commit);
+  const under = { title: "Suite", value: (row) => row.case.suite, show: (row) => el("a", { href: address("sweeps", { suite: row.case.suite }) }, row.case.suite) };
   const columns = [
-    { title: "Suite", value: (row) => row.case.suite, show: (row) => el("a", { href: address("sweeps", { suite: row.case.suite }) }, row.case.suite) },
-    { title: "Variant", value: (row) => row.case.variant, show: (row) => variantTitle(row.case) },
+    { title: "Variant", value: (row) => row.case.variant, show: (row) => el("span.whole", {}, variantTitle(row.case)) },
     ...MODES.flatMap((mode) => modeColumns(mode, rows)),
   ];
   const unsupported = every.length > rows.length &&
@@ -98,7 +98,7 @@ function machineSection(machine, hosts, suite) {
     el("div.bar", {}, el("h2", {}, machineTitle(machine)), stack.node),
     el("p.help", {}, stackTitle(catalog.stack.get(host.stack)), "; at ", commitLink(commits.at(-1)),
       commits.length > 1 && ` and ${counted(commits.length - 1, "earlier commit")}`, unsupported),
-    rows.length ? table(machine, columns, rows, { repeats: 1 }) : paragraph("No such case ran on this stack."));
+    rows.length ? table(machine, columns, rows, { under }) : paragraph("No such case ran on this stack."));
 }
 
 // asv's pages had this address, and links to them name a benchmark after the #.

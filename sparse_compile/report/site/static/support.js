@@ -42,7 +42,17 @@ function stackColumn(stack, shared, reasons) {
   };
 }
 
-function matrix(machine, cells) {
+/** A mode that runs nothing on a machine, for one reason, needs a sentence rather than a row for each variant. */
+function withoutDeadModes(all) {
+  const isDead = (cells) => cells.length > 1 && cells.every((cell) => cell.status === "unsupported" && `${cell.reasons}` === `${cells[0].reasons}`);
+  const dead = [...groupBy(all, (cell) => cell.case.mode).values()].filter((cells) => cells.length < all.length && isDead(cells));
+  const folded = new Set(dead.flat());
+  const cells = all.filter((cell) => !folded.has(cell));
+  return cells.length ? [cells, dead.map(([cell]) => `All of ${cell.case.mode} is ${cell.reasons}.`)] : [all, []];
+}
+
+function matrix(machine, all) {
+  const [cells, sentences] = withoutDeadModes(all);
   const stacks = catalog.stacks.filter(({ name }) => cells.some((cell) => cell.stack === name));
   const shared = stackParts(stacks[0]).filter((part) => stacks.every((stack) => stackParts(stack).includes(part)));
   const rows = [...groupBy(cells, ({ case: one }) => JSON.stringify([one.suite, one.variant, one.mode])).values()]
@@ -50,15 +60,14 @@ function matrix(machine, cells) {
   rows.sort((a, b) => byVariant(a.case, b.case));
   const reasons = unique(rows.flatMap((row) => row.cells.flatMap((cell) => cell.reasons)));
   const columns = [
-    { title: "Suite", value: (row) => row.case.suite },
     { title: "Variant", value: (row) => row.case.variant, show: (row) => el("span.whole", {}, variantTitle(row.case)) },
     { title: "Mode", value: (row) => row.case.mode, show: (row) => el("span.whole", {}, row.case.mode) },
     ...stacks.map((stack) => stackColumn(stack, shared, reasons)),
   ];
   return el(`section.matrix${stacks.length > 6 ? ".crowded" : ""}`, {},
     el("h2", {}, machineTitle(machine)),
-    el("p.help", {}, shared.join(", ")),
-    table(`support-${machine}`, columns, rows, { repeats: 2 }),
+    el("p.help", {}, joined([shared.join(", "), sentences], ". ")),
+    table(`support-${machine}`, columns, rows, { repeats: 1, under: { title: "Suite", value: (row) => row.case.suite } }),
     el("ol.reasons", {}, reasons.map((reason) => el("li", {}, reason))));
 }
 

@@ -13,6 +13,7 @@ const fullest = (rows, read) => best([...groupBy(rows, read)], ([, members]) => 
 const SWEPT = [
   { name: "speedup", title: "Speed-up", unit: "times as fast", value: (row) => row.speedup, ideal: (row) => row.idealSpeedup, format: ratio, isRatio: true },
   { name: "tflops", title: "Throughput", unit: "TFLOP/s", value: tflops, format: (value) => `${digits(value)} TFLOP/s`,
+    stated: (row) => row.idealSpeedup,
     ideal: (row) => row.idealSpeedup && row.speedup && tflops(row) && (tflops(row) / row.speedup) * row.idealSpeedup },
   { name: "saving", title: "Memory saving", unit: "times as small", value: (row) => row.saving, ideal: (row) => row.idealSaving, format: ratio, isRatio: true },
 ];
@@ -79,11 +80,11 @@ function sweepAxis({ rows, x, isNumeric }) {
 }
 
 /** Variants whose ideals agree wherever both were measured share one line. */
-function sharedIdeals(variants, ideal) {
+function sharedIdeals(variants, { ideal, stated = ideal }) {
   const groups = [];
   for (const [name, members] of variants) {
     const own = new Map(members.filter(ideal).map((row) => [rowTitle(row), row]));
-    const agrees = ({ rows }) => [...own].every(([at, row]) => !rows.has(at) || digits(ideal(rows.get(at))) === digits(ideal(row)));
+    const agrees = ({ rows }) => [...own].every(([at, row]) => !rows.has(at) || stated(rows.get(at)) === stated(row));
     if (!own.size) continue;
     if (!groups.some(agrees)) groups.push({ names: [], rows: new Map() });
     const group = groups.find(agrees);
@@ -104,7 +105,7 @@ function sweepChart(rows, figure, sweep) {
     meta: "line",
   }));
 
-  const ideals = sharedIdeals(variants, figure.ideal);
+  const ideals = sharedIdeals(variants, figure);
   const idealLines = ideals.map(({ names, rows: stating }) => ({
     type: "scatter",
     mode: "lines+markers",
@@ -134,7 +135,7 @@ function sweepChart(rows, figure, sweep) {
   if (figure.isRatio) {
     const top = extent(sweep.rows.flatMap((row) => [1, figure.value(row), figure.ideal(row)]))[1];
     layout.yaxis.range = [0, 1.08 * top]; // the same on every machine
-    layout.shapes = [{ type: "line", layer: "below", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("text"), width: 1 } }];
+    layout.shapes = [{ type: "line", layer: "between", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("text"), width: 1 } }];
   }
   const title = figure.isRatio ? `${figure.title} over ${rows[0].case.baseline}` : figure.title;
   return chart(figure.name, title, present([lines, idealLines, faults]), layout, openRecord);

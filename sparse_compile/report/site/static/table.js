@@ -39,8 +39,11 @@ function sorted(rows, column, direction) {
   return keyed.map(([, row]) => row);
 }
 
-/** `name` is the table's in the address and as a file. `repeats` counts the leading columns that dim when they recur. */
-function table(name, columns, given, { first = FIRST_ROWS, repeats = 0 } = {}) {
+/**
+ * `name` is the table's in the address and as a file. `repeats` counts the leading columns that fade when they recur,
+ * and `under` is a column that heads its rows instead of standing beside them.
+ */
+function table(name, columns, given, { first = FIRST_ROWS, repeats = 0, under } = {}) {
   const [frame, key] = [el("div.table", { id: `table-${name}` }), `sort.${name}`];
   const isEmpty = (column) => column.optional && !given.some(column.value);
   const shown = columns.filter((column) => !column.hidden && !isEmpty(column));
@@ -68,11 +71,13 @@ function table(name, columns, given, { first = FIRST_ROWS, repeats = 0 } = {}) {
   }
 
   function line(row, previous) {
-    let isSame = previous != null;
-    return el("tr", {}, shown.map((column, number) => {
+    const read = (column) => (column.show ?? column.value)(row);
+    let isSame = previous != null && under?.value(row) === under?.value(previous);
+    const head = under && !isSame && el("tr.head", {}, el("th", { colspan: shown.length }, read(under)));
+    return [head, el("tr", {}, shown.map((column, number) => {
       isSame &&= number < repeats && column.value(row) === column.value(previous);
-      return el(`td${classes(column)}${isSame ? ".again" : ""}`, {}, (column.show ?? column.value)(row));
-    }));
+      return el(`td${classes(column)}${isSame ? ".again" : ""}`, {}, read(column));
+    }))];
   }
 
   function draw() {
@@ -91,7 +96,7 @@ function table(name, columns, given, { first = FIRST_ROWS, repeats = 0 } = {}) {
       el("div.scroll", { tabindex: 0, role: "region", "aria-label": name }, el("table", {}, head, body)),
       el("div.tools", {},
         rows.length > first && [muted(`${first} of ${rows.length} rows`), action("Show more", showMore)],
-        action("Download CSV", () => download(name, columns, rows))),
+        action("Download CSV", () => download(name, present([under, columns]), rows))),
     );
   }
 
