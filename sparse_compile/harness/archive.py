@@ -1,27 +1,23 @@
 """An index of the stored records of clean commits, so that a long history is read a piece at a time."""
 
 import codecs
-import gc
-import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
 from sparse_compile.harness.cases import Case
+from sparse_compile.harness.parallel import side_by_side
 from sparse_compile.harness.records import FORMAT, Machine, Record, Source, Stack
 from sparse_compile.harness.store import Warn, read_line
 
-_MANY_RECORDS = 5000  # fewer are done before more processes have started
-_MOST_PROCESSES = 8
-
-T = TypeVar("T")
-U = TypeVar("U")
+_INDEXED_BYTES = 20_000  # take as long to index as one record does to read and digest
+_SHARES = 8
 
 
 @dataclass
@@ -59,8 +55,15 @@ class Snapshot:
         if not (self.spans and self.spans[-1].path is path and self.spans[-1].stop == start):
             self.spans.append(_Span(path, number, start, start))
         self.spans[-1].stop += len(line)
-        self.count, self.checksum = self.count + 1, zlib.crc32(line, self.checksum)
+        self.count += 1
+        self.checksum += zlib.crc32(line)
         self.finished = max(self.finished, finished)
+
+    def absorb(self, other: "Snapshot") -> None:
+        self.spans += other.spans
+        self.count += other.count
+        self.checksum += other.checksum
+        self.finished = max(self.finished, other.finished)
 
 
 class _Labels(msgspec.Struct):
@@ -74,58 +77,72 @@ class _Labels(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(le=FORMAT)] = FORMAT
 
 
-class Archive:
-    def __init__(self, paths: Iterable[Path], warn: Warn) -> None:
-        self._snapshots: dict[tuple[str, str | None, str], Snapshot] = {}
-        self._homes: dict[tuple[bytes, ...], Snapshot | None] = {}
-        self._cases: dict[bytes, Case] = {}
-        self._seen: dict[tuple[bytes, bool], tuple[datetime, datetime]] = {}  # first and last
+class _Part:
+    """The index of some of the files."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.warnings: list[str] = []
+        self.homes: dict[tuple[bytes, ...], Snapshot | None] = {}  # None for code that is no clean commit
+        self.cases: dict[bytes, Case] = {}
+        self.seen: dict[tuple[bytes, bool], list[datetime]] = {}  # first and last, by case and is-on-a-GPU
         decode = msgspec.json.Decoder(_Labels).decode
         for path in paths:
-            with path.open("rb") as file:
+            with path.open("rb", buffering=2**20) as file:
                 start = 0
                 for number, line in enumerate(file, 1):
                     try:
                         labels = decode(line.removeprefix(codecs.BOM_UTF8))
-                        if snapshot := self._file(labels):
+                        if snapshot := self._home(labels):
+                            self._see(labels, snapshot)
                             snapshot.note(path, number, start, line, labels.finished)
                     except (msgspec.DecodeError, UnicodeDecodeError):
-                        read_line(line, path, number, warn)  # which says what is wrong with it
+                        read_line(line, path, number, self.warnings.append)  # says what is wrong with it
                     start += len(line)
 
-    def _file(self, labels: _Labels) -> Snapshot | None:
-        text, when = bytes(labels.case), labels.finished
-        if text not in self._cases:
-            self._cases[text] = msgspec.json.decode(text, type=Case)
-        if (home := (bytes(labels.source), bytes(labels.machine), bytes(labels.stack))) not in self._homes:
+    def _home(self, labels: _Labels) -> Snapshot | None:
+        if (home := (bytes(labels.source), bytes(labels.machine), bytes(labels.stack))) not in self.homes:
             source, machine, stack = msgspec.json.decode(
                 b"[%b,%b,%b]" % home, type=tuple[Source, Machine, Stack]
             )
             if source.commit is not None and source.committed is None:
                 raise msgspec.ValidationError
-            key, empty = (machine.name, source.commit, stack.name), Snapshot(source, machine, stack, when)
-            self._homes[home] = self._snapshots.setdefault(key, empty) if source.is_clean_commit else None
-        if snapshot := self._homes[home]:
-            first, last = self._seen.get(seen := (text, snapshot.machine.gpu is not None), (when, when))
-            self._seen[seen] = min(first, when), max(last, when)
-        return snapshot
+            self.homes[home] = (
+                Snapshot(source, machine, stack, labels.finished) if source.is_clean_commit else None
+            )
+        return self.homes[home]
 
-    @property
-    def snapshots(self) -> list[Snapshot]:
-        return list(self._snapshots.values())
-
-    @property
-    def sightings(self) -> list[tuple[Case, bool]]:
-        """(case, is on a GPU) for the first and the last record of each, oldest first."""
-        timed = [(when, key) for key, ends in self._seen.items() for when in ends]
-        return [(self._cases[text], on_gpu) for _, (text, on_gpu) in sorted(timed, key=lambda pair: pair[0])]
+    def _see(self, labels: _Labels, snapshot: Snapshot) -> None:
+        text, when = bytes(labels.case), labels.finished
+        if text not in self.cases:
+            self.cases[text] = msgspec.json.decode(text, type=Case)
+        ends = self.seen.setdefault((text, snapshot.machine.gpu is not None), [when, when])
+        if not ends[0] <= when <= ends[1]:
+            ends[when > ends[1]] = when
 
 
-def side_by_side(work: Callable[[T], U], items: Sequence[T], records: int) -> Iterator[U]:
-    """`map`, on several cores if the items hold that many records."""
-    if records < _MANY_RECORDS:
-        yield from map(work, items)
-        return
-    # Records have no cycles, and collecting them costs as much as decoding them.
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES), initializer=gc.disable) as pool:
-        yield from pool.map(work, items)
+@dataclass(frozen=True)
+class Archive:
+    snapshots: list[Snapshot]
+    sightings: list[
+        tuple[Case, bool]
+    ]  # (case, is on a GPU), at least at its first and last record; oldest first
+
+    @classmethod
+    def read(cls, paths: Sequence[Path], warn: Warn) -> "Archive":
+        step = len(paths) // _SHARES + 1
+        shares = [paths[start : start + step] for start in range(0, len(paths), step)]
+        snapshots: dict[tuple[str, str | None, str], Snapshot] = {}
+        timed = []
+        for part in side_by_side(_Part, shares, sum(path.stat().st_size for path in paths) // _INDEXED_BYTES):
+            for warning in part.warnings:
+                warn(warning)
+            for one in (one for one in part.homes.values() if one and one.count):
+                first = snapshots.setdefault((one.machine.name, one.source.commit, one.stack.name), one)
+                if first is not one:
+                    first.absorb(one)
+            timed += [
+                (when, part.cases[text], gpu) for (text, gpu), ends in part.seen.items() for when in ends
+            ]
+        return cls(
+            list(snapshots.values()), [(case, gpu) for _, case, gpu in sorted(timed, key=itemgetter(0))]
+        )

@@ -19,9 +19,10 @@ from asv.runner import BenchmarkResult
 from asv_runner import statistics
 from filelock import FileLock
 
-from sparse_compile.harness.archive import Archive, Snapshot, side_by_side
+from sparse_compile.harness.archive import Archive, Snapshot
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.metrics import METRICS, TIME, Metric
+from sparse_compile.harness.parallel import side_by_side
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Machine, Record, State, decisive, latest_rounds
 from sparse_compile.harness.store import Warn
@@ -225,7 +226,7 @@ def _write_snapshot(folder: Path, staging: Path, snapshot: Snapshot) -> list[str
 
 def sync(project: Project, warn: Warn) -> None:
     """Files every record of a clean commit. A file that is up to date is left alone."""
-    archive, folder = Archive(project.record_files(), warn), project.results
+    archive, folder = Archive.read(project.record_files(), warn), project.results
     if not (snapshots := archive.snapshots):
         return
     with _staged(folder) as staging:

@@ -176,8 +176,8 @@ def latest_rounds(records: Iterable[Record]) -> dict[Case, list[Record]]:
     rounds: dict[Case, list[Record]] = {}
     for record in sorted(records, key=lambda record: record.finished):
         # A record that was copied into results/ is read twice.
-        same_run = [r for r in rounds.get(record.case, []) if r.run == record.run and r.round != record.round]
-        rounds[record.case] = [*same_run, record]
+        kept = rounds.setdefault(record.case, [])
+        kept[:] = [*(r for r in kept if r.run == record.run and r.round != record.round), record]
     return rounds
 
 

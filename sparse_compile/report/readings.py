@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sparse_compile.harness import metrics
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.records import Record, State, decisive, latest_rounds
 
@@ -41,7 +40,8 @@ def _reading(rounds: list[Record]) -> Reading:
     timings = [r.timing for r in rounds if r.timing]
     if record.state is not State.OK or not timings:
         return Reading(record.state, record.known, record.reason)
-    samples, seen = sorted(metrics.TIME.samples(rounds)), [r.inspection for r in rounds if r.inspection]
+    samples = sorted([sample for timing in timings for sample in timing.samples])
+    seen = [r.inspection for r in rounds if r.inspection]
     return Reading(
         record.state,
         record.known,

@@ -5,7 +5,7 @@ import random
 import msgspec
 import pytest
 
-from sparse_compile.harness import archive, asv_files
+from sparse_compile.harness import asv_files, parallel
 from sparse_compile.harness.archive import Archive
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Source, Stack, State
@@ -50,7 +50,7 @@ def test_snapshots_hold_the_clean_records_however_the_files_were_saved_or_damage
     assert list(read_records(paths, expected.append)) == whole
     assert len(expected) == 10
     found = []
-    for snapshot in Archive(paths, warnings.append).snapshots:
+    for snapshot in Archive.read(paths, warnings.append).snapshots:
         found += (records := snapshot.records(warnings.append))
         assert all((record.source, record.stack) == (snapshot.source, snapshot.stack) for record in records)
     assert sorted(found, key=lambda record: record.round) == [r for r in whole if r.source.is_clean_commit]
@@ -67,7 +67,7 @@ def test_asvs_files_are_written_as_asv_would_and_only_when_their_records_change(
     def files(folder=project.results, read=lambda path: path.stat().st_mtime_ns):
         return {path.name: read(path) for path in folder.glob("box/*-py*.json")}
 
-    monkeypatch.setattr(archive, "_MANY_RECORDS", 0)
+    monkeypatch.setattr(parallel, "_MANY_RECORDS", 0)
     asv_files.sync(project, pytest.fail)
     monkeypatch.setattr(asv_files, "_hastened", contextlib.nullcontext)
     asv_files.write(

@@ -23,7 +23,7 @@ def write(project: Project, folder: Path, thresholds: Thresholds, revisions: str
         warnings[warning.replace(f"{project.results}/", "").replace(f"{project.folder}/", "")] = None
 
     budget = comparisons.budget_of(project)
-    archive = Archive(project.record_files(), note)
+    archive = Archive.read(project.record_files(), note)
     commits = Commits(project, archive.snapshots, revisions, note)
     with Output(folder) as output:
         chosen = sorted(filter(commits.admits, archive.snapshots), key=commits.age)

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparse_compile.harness import metrics
-from sparse_compile.harness.archive import Snapshot, side_by_side
+from sparse_compile.harness.archive import Snapshot
 from sparse_compile.harness.errors import UsageError
+from sparse_compile.harness.parallel import side_by_side
 from sparse_compile.harness.project import Project
 from sparse_compile.report import causes, policy, review, stored, verdicts
 from sparse_compile.report.policy import Thresholds

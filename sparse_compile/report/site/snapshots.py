@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparse_compile.harness.archive import Snapshot, side_by_side
+from sparse_compile.harness.archive import Snapshot
 from sparse_compile.harness.cases import Case
+from sparse_compile.harness.parallel import side_by_side
 from sparse_compile.harness.records import Record, decisive
 from sparse_compile.harness.store import Warn
 from sparse_compile.report import readings, review
@@ -59,7 +60,14 @@ def side_text(snapshot: Snapshot) -> str:
     return " ".join([str(snapshot.source.commit)[:12], *pins])
 
 
-def _details(rounds: list[Record], reading: Reading, side: str, kernels: dict[str, int]) -> dict[str, object]:
+@functools.lru_cache(2**14)
+def _quoted(*words: str) -> str:
+    return shlex.join(words)
+
+
+def _details(
+    rounds: list[Record], reading: Reading, command: str, kernels: dict[str, int]
+) -> dict[str, object]:
     """`kernels` numbers their names, which are long and recur."""
     record = decisive(rounds)
     fields: dict[str, object] = {
@@ -71,7 +79,7 @@ def _details(rounds: list[Record], reading: Reading, side: str, kernels: dict[st
         "traceback": record.traceback,
         "versions": record.versions,
         "driver": record.driver,
-        "reproduce": shlex.join(["sparse-compile", "profile", side, *review.selecting(record)]),
+        "reproduce": f"{command} {_quoted(*review.selecting(record))}",
     }
     if seen := record.inspection:
         fields |= {
@@ -91,11 +99,11 @@ def _digest(output: Output, snapshot: Snapshot) -> tuple[Digest, list[str]]:
     warnings: list[str] = []
     records = snapshot.records(warnings.append)
     digest = Digest(snapshot, {}, {}, {r.duel: r.duel == r.run for r in records if r.duel})
-    side, details = side_text(snapshot), {}
+    command, details = shlex.join(["sparse-compile", "profile", side_text(snapshot)]), {}
     kernels: dict[str, int] = {}
     for case, (rounds, reading) in readings.read(records).items():
         key = case_key(case)
-        digest.readings[key], details[key] = reading, _details(rounds, reading, side, kernels)
+        digest.readings[key], details[key] = reading, _details(rounds, reading, command, kernels)
         if (seen := rounds[-1].inspection) and (seen.flops or seen.ideal_speedup or seen.ideal_saving):
             digest.work[key] = Work(
                 seen.flops, seen.bytes, seen.precision, seen.ideal_speedup, seen.ideal_saving

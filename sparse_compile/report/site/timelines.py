@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sparse_compile.harness import axes
-from sparse_compile.harness.archive import Snapshot, side_by_side
+from sparse_compile.harness.archive import Snapshot
 from sparse_compile.harness.axes import Series
 from sparse_compile.harness.cases import Case
+from sparse_compile.harness.parallel import side_by_side
 from sparse_compile.report import history
 from sparse_compile.report.history import ChangePoint, Track
 from sparse_compile.report.policy import Thresholds

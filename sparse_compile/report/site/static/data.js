@@ -97,11 +97,12 @@ function commitLink(commit) {
 const address = (page, filters) =>
   `${page}.html?${new URLSearchParams(Object.entries(filters).filter(([, value]) => value != null))}`;
 
-/** Of the history of a case, beside the other variants. */
-function historyAddress(timeline, one) {
+/** Of the history of a case, beside the other variants, reaching back to `place`. */
+function historyAddress(timeline, one, place) {
   const parameters = Object.fromEntries(one.parameters.map(([name, value]) => [`p.${name}`, value]));
   const series = { along: timeline.package ?? "commits", machine: timeline.machine, series: timeline.name };
-  return address("history", { ...series, suite: one.suite, shape: one.shape, ...parameters, mode: one.mode });
+  return address("history", { ...series, suite: one.suite, shape: one.shape, ...parameters, mode: one.mode,
+    within: timeline.points.length - place > 90 ? ALL : null });
 }
 
 function compareAddress(timeline, before, after) {

@@ -13,7 +13,10 @@ function chooseTimeline() {
   const there = along.filter((one) => one.machine === machine);
   const hasBranches = unique(there.map((one) => one.branch)).length > 1;
   const title = (one) => `${hasBranches ? `${one.branch}: ` : ""}${stackTitle(one.stack)} (${counted(one.points.length, "point")})`;
-  return catalog.timeline.get(view.choose("series", "Stack", there.map((one) => [one.name, title(one)])));
+  const timeline = catalog.timeline.get(view.choose("series", "Stack", there.map((one) => [one.name, title(one)])));
+  const reaches = [["100", "the last 100 points"], ["25", "the last 25 points"]];
+  const reach = timeline.points.length > 25 ? view.choose("within", "Show", reaches, { all: "all history", usual: "100" }) : ALL;
+  return { ...timeline, first: reach === ALL ? 0 : Math.max(0, timeline.points.length - Number(reach)) };
 }
 
 function chooseCases(timeline) {
@@ -30,6 +33,7 @@ function chooseCases(timeline) {
 
 /** Each case's points and change points. A track is named by what sets it apart from the others. */
 async function loadTracks(timeline, cases) {
+  const isShown = (one) => one.place >= timeline.first;
   const wanted = new Set(cases);
   const files = Object.entries(timeline.files).filter(([, numbers]) => numbers.some((number) => wanted.has(catalog.cases[number])));
   const stored = new Map((await Promise.all(files.map(([name]) => load(name)))).flatMap(Object.entries));
@@ -39,8 +43,8 @@ async function loadTracks(timeline, cases) {
     return {
       case: one,
       name: caseParts(one).filter((_, number) => varies[number]).join(", ") || one.variant,
-      points: places.map((place, number) => ({ place, case: one, ...toReading(readings[number]) })),
-      changes: changes.map(([aspect, before, place, worse, text]) => ({ case: one, aspect, before, place, worse, text })),
+      points: places.map((place, number) => ({ place, case: one, ...toReading(readings[number]) })).filter(isShown),
+      changes: changes.map(([aspect, before, place, worse, text]) => ({ case: one, aspect, before, place, worse, text })).filter(isShown),
     };
   });
 }
@@ -103,7 +107,7 @@ function changeTrace(lines, worse, unit) {
     mode: "markers",
     name: worse ? "got worse" : "got better",
     meta: "change",
-    marker: { symbol: `triangle-${worse ? "up" : "down"}-open`, size: 22, color: colour(worse ? "bad" : "good"), line: { width: 2 } },
+    marker: { symbol: `triangle-${worse ? "up" : "down"}-open`, size: marks.length > 12 ? 13 : 22, color: colour(worse ? "bad" : "good"), line: { width: 1.5 } },
     x: marks.map((one) => one.place),
     y: marks.map((one) => one.value / unit),
     hoverinfo: "text",
@@ -140,11 +144,11 @@ function faultLanes(timeline, tracks, isMean) {
 
 function placeAxis(timeline) {
   const count = timeline.points.length;
-  const every = Math.ceil(count / Math.max(3, Math.floor(byId("charts").offsetWidth / 110)));
-  const tickvals = [...timeline.points.keys()].filter((place) => (count - 1 - place) % every === 0);
+  const every = Math.ceil((count - timeline.first) / Math.max(3, Math.floor(byId("charts").offsetWidth / 110)));
+  const tickvals = [...timeline.points.keys()].filter((place) => place >= timeline.first && (count - 1 - place) % every === 0);
   const ticktext = tickvals.map((place) => plain(placeName(timeline, place)));
-  const margin = Math.max(0.3, count / 100);
-  return axis(timeline.package ?? "commit", { tickvals, ticktext, range: [-margin, count - 1 + margin], showgrid: false, showline: true });
+  const margin = Math.max(0.3, (count - timeline.first) / 100);
+  return axis(timeline.package ?? "commit", { tickvals, ticktext, range: [timeline.first - margin, count - 1 + margin], showgrid: false, showline: true });
 }
 
 /** Never so tight that a percent of noise fills the chart. */
@@ -213,7 +217,7 @@ function changeSection(timeline, tracks) {
 }
 
 function pointSection(timeline, tracks) {
-  const places = timeline.points.map(([at], place) => [at, placeName(timeline, place)]).reverse();
+  const places = timeline.points.map(([at], place) => [at, placeName(timeline, place)]).slice(timeline.first).reverse();
   const at = view.filter("at", "At", places, { all: "every point" });
   const rows = tracks.flatMap((track) => track.points).filter((one) => [ALL, timeline.points[one.place][0]].includes(at.value));
   const columns = [
@@ -243,7 +247,7 @@ view.start(async () => {
   fill("about",
     paragraph(el("strong", {}, tracks[0].case.suite), ` on ${machineTitle(timeline.machine)}; ${stackTitle(timeline.stack)}`, fixed),
     timeline.points.length < 2 && notice(paragraph("This series has one commit."), secondCommitHint()),
-    el("p.help", {}, method));
+    el("p.help", {}, tracks.some((track) => track.points.some((one) => one.state !== "unsupported")) ? method : "None of these cases ran at these points."));
   fill("changes", changeSection(timeline, tracks));
   fill("points", pointSection(timeline, tracks));
   const charts = present(METRICS.map((metric) => metricChart(timeline, tracks, metric)));

@@ -1,8 +1,10 @@
 "use strict";
 
+const WAYS = ["worse", "undone", "better"];
+const way = (row) => (!row.worse ? "better" : row.stands ? "worse" : "undone");
+
 function changeTable(changes) {
   const step = ({ timeline, before, after }) => `${placeName(timeline, before)} → ${placeName(timeline, after)}`;
-  const way = (row) => (!row.worse ? "better" : row.stands ? "worse" : "undone");
   const commit = ({ timeline, after }) => (timeline.package ? "" : commitSubject(timeline.points[after][0]));
   const where = ({ timeline }) => `${machineTitle(timeline.machine)}; ${stackTitle(timeline.stack)}`;
   const columns = [
@@ -12,7 +14,7 @@ function changeTable(changes) {
       wide: true,
       value: (row) => row.case.key,
       show: (row) => [
-        el("a", { href: historyAddress(row.timeline, row.case) }, el("strong", {}, row.case.suite), " ", caseParts(row.case).join(", ")),
+        el("a", { href: historyAddress(row.timeline, row.case, row.before) }, el("strong", {}, row.case.suite), " ", caseParts(row.case).join(", ")),
         row.others > 0 && muted(` and ${row.others} more`),
       ],
     },
@@ -55,7 +57,9 @@ function changesSection(all, machine, suite) {
   const recent = changes.filter((one) => reach === ALL || one.timeline.points.length - one.after <= Number(reach));
   const earlier = changes.length - recent.length;
   const rest = earlier > 0 && el("p.help", {}, action(`${counted(earlier, "earlier change")}`, () => view.set({ within: ALL })));
-  return [recent.length ? changeTable(recent) : paragraph(badge("ok", "No change point"), ` in ${timelines.length} series.`), rest];
+  if (!recent.length) return [paragraph(badge("ok", "No change point"), ` in ${timelines.length} series.`), rest];
+  const counts = [...groupBy(recent, way)].map(([word, { length }]) => badge(word, `${length} ${word}`));
+  return [paragraph(joined(counts, " ")), changeTable(view.narrow(recent, "way", "Change", way, { all: "any", order: WAYS })), rest];
 }
 
 function modeColumns(mode, rows) {
