@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 import math
 import tempfile
 from collections import defaultdict
@@ -16,9 +15,9 @@ from asv.benchmarks import Benchmarks
 from asv.machine import Machine as AsvMachine
 from asv.results import Results, get_filename
 from asv.runner import BenchmarkResult
-from asv_runner import statistics
 from filelock import FileLock
 
+from sparse_compile.harness import asv_haste
 from sparse_compile.harness.archive import Archive, Snapshot
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.metrics import METRICS, TIME, Metric
@@ -142,22 +141,6 @@ def describe_records(records: Iterable[Record]) -> list[Description]:
     return list(describe((record.case, record.machine.gpu is not None) for record in ordered))
 
 
-def _write_compactly(path: str, data: dict[str, Any], api_version: int, compact: bool) -> None:
-    Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text(json.dumps({**data, "version": api_version}))
-
-
-@contextlib.contextmanager
-def _hastened() -> Iterator[None]:
-    """The same bytes, sooner: asv writes without JSON's C encoder, and works out one table over and over."""
-    stock = util.write_json, statistics.binom_pmf
-    util.write_json, statistics.binom_pmf = _write_compactly, functools.cache(statistics.binom_pmf)
-    try:
-        yield
-    finally:
-        util.write_json, statistics.binom_pmf = stock
-
-
 def _write_results(records: list[Record], folder: Path, staging: Path, warn: Warn) -> None:
     first = records[0]
     machine, stack, source = first.machine, first.stack, first.source
@@ -171,7 +154,7 @@ def _write_results(records: list[Record], folder: Path, staging: Path, warn: War
     except util.UserError:
         warn(f"{get_filename(machine.name, source.commit, stack.name)} was damaged, and is rebuilt")
     latest = _latest_by_series(records)
-    with _hastened():
+    with asv_haste.applied():
         for description in describe_records(records):
             _overlay(results, description, latest)
         results.save(str(staging))

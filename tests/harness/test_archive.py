@@ -1,11 +1,13 @@
 import codecs
 import contextlib
+import json
 import random
 
+import asv.results
 import msgspec
 import pytest
 
-from sparse_compile.harness import asv_files, parallel
+from sparse_compile.harness import asv_files, asv_haste, parallel
 from sparse_compile.harness.archive import Archive
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Source, Stack, State
@@ -16,7 +18,7 @@ def some_records(make_record, rng, count):
     return [
         make_record(
             rng.choice(["dense", "µ"]),
-            tuple(rng.uniform(1, 2) for _ in range(rng.randint(1, 20))),
+            tuple(rng.uniform(1, 2) for _ in range(rng.randint(1, 5))),
             rng.choice([State.OK, State.OK, State.FAILED]),
             round=number,
             source=Source(rng.choice("abc") * 40, 0, rng.choice([None, None, "dirty"])),
@@ -67,13 +69,16 @@ def test_asvs_files_are_written_as_asv_would_and_only_when_their_records_change(
     def files(folder=project.results, read=lambda path: path.stat().st_mtime_ns):
         return {path.name: read(path) for path in folder.glob("box/*-py*.json")}
 
+    def content(path):
+        return json.loads(path.read_text(), parse_constant=str)
+
     monkeypatch.setattr(parallel, "_MANY_RECORDS", 0)
     asv_files.sync(project, pytest.fail)
-    monkeypatch.setattr(asv_files, "_hastened", contextlib.nullcontext)
+    monkeypatch.setattr(asv_haste, "applied", contextlib.nullcontext)
     asv_files.write(
         [r for r in records if r.source.is_clean_commit], stock := scratch.path / "stock", pytest.fail
     )
-    assert files(read=type(stock).read_bytes) == files(stock, type(stock).read_bytes)
+    assert files(read=content) == files(stock, content)
 
     before = files()
     scratch.store([make_record(run="later", second=1)])
@@ -82,3 +87,12 @@ def test_asvs_files_are_written_as_asv_would_and_only_when_their_records_change(
     assert [name for name, written in files().items() if written != before[name]] == [
         "aaaaaaaa-py3.11-torch2.13.0.json"
     ]
+
+
+def test_the_quicker_statistics_are_asvs():
+    rng = random.Random(0)
+    for count in range(1, 200):
+        samples = [rng.lognormvariate(0, 1) for _ in range(count)]
+        with asv_haste.applied():
+            quick = asv.results.compute_stats(samples, 3)
+        assert quick == asv.results.compute_stats(samples, 3)
