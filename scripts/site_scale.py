@@ -8,6 +8,7 @@ They are written to a temporary folder, and are no measurement of anything.
 
 import contextlib
 import itertools
+import os
 import random
 import shutil
 import subprocess
@@ -113,6 +114,7 @@ def main(sizes: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             generate(folder, *map(int, size.split("x")))
+            os.sync()
             costs = [cost(folder, *a) for a in (("-m", "sparse_compile", "site"), ("-c", SYNC), ("-c", SYNC))]
             stored, site = (
                 sum(path.stat().st_size for path in (folder / part).rglob("*"))

@@ -22,7 +22,15 @@ def _ranks(count: int) -> tuple[float, float]:
     return stats["ci_99_a"], stats["ci_99_b"]
 
 
+@functools.lru_cache(2**14, typed=True)
+def _of_one(sample: float, number: int) -> tuple[float, dict[str, float]]:
+    """Counts, such as bytes and graph breaks, recur from commit to commit."""
+    return _stock_stats([sample], number)
+
+
 def _stats(samples: list[float], number: int) -> tuple[float, dict[str, float]]:
+    if len(samples) == 1:
+        return _of_one(samples[0], number)
     if len(samples) < 8:  # with few, asv's interval is no longer two of the samples
         return _stock_stats(samples, number)
     ordered, (low, high) = sorted(samples), _ranks(len(samples))

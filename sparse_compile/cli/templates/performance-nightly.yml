@@ -30,7 +30,7 @@ jobs:
       - name: Keep the records from night to night
         uses: actions/cache@v4
         with:
-          path: .asv/results/records
+          path: .asv/results
           key: records-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: records-
       - name: Measure

@@ -37,11 +37,12 @@ def _cell(members: Sequence[Latest], thresholds: Thresholds) -> dict[str, object
         remarks.append(f"slower than {baseline}{some(len(slow))}, down to {units.ratio(min(slow))}")
     is_compared = status in ("ok", "slower") and members[0].case.variant != baseline
     if is_compared and speedup is None:
-        remarks.append(f"no speed-up: the same run has no time for {baseline}")
+        remarks.append(f"unrated: the same run has no time for {baseline}")
     return {
         "cases": [member.number for member in members],
         "status": status,
         "speedup": speedup if is_compared else None,
+        "isUnrated": is_compared and speedup is None,
         "reasons": remarks,
     }
 

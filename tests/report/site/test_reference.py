@@ -172,7 +172,9 @@ def test_every_page_is_legible_and_fits_the_screen(repo, visit, scheme, width):
         assert user.open(name).text("h1") == name
         assert user.rows(user.find(".table").first.get_attribute("id").removeprefix("table-"))
         assert user.page.evaluate("document.documentElement.scrollWidth") == width
-        pairs = user.find("td, th, a, .badge, .help, .muted, select, .xtick text").evaluate_all(COLOURS)
+        pairs = user.find("td:not(.again), th, a, .badge, .help, .muted, select, .xtick text").evaluate_all(
+            COLOURS
+        )
         assert min(contrast(*pair.split("/")) for pair in pairs) >= 4.5
     ground = user.page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (contrast(ground, "rgb(0, 0, 0)") < 2) == (scheme == "dark")

@@ -70,7 +70,7 @@ const machineTitle = (name) => {
 const machineOptions = (names) =>
   catalog.machines.filter(({ name }) => names.includes(name)).map(({ name }) => [name, machineTitle(name)]);
 
-const stackParts = (stack) => [...stack.packages.map((pair) => pair.join(" ")), `Python ${stack.python}`];
+const stackParts = (stack) => [...stack.packages.map((pair) => pair.join(" ") + (pair[1].startsWith("+") ? " builds" : "")), `Python ${stack.python}`];
 const stackTitle = (stack) => stackParts(stack).join(", ");
 const stackOptions = (names) =>
   catalog.stacks.filter(({ name }) => names.includes(name)).map((stack) => [stack.name, stackTitle(stack)]);

@@ -148,7 +148,7 @@ function placeAxis(timeline) {
   const tickvals = [...timeline.points.keys()].filter((place) => place >= timeline.first && (count - 1 - place) % every === 0);
   const ticktext = tickvals.map((place) => plain(placeName(timeline, place)));
   const margin = Math.max(0.3, (count - timeline.first) / 100);
-  return axis(timeline.package ?? "commit", { tickvals, ticktext, range: [timeline.first - margin, count - 1 + margin], showgrid: false, showline: true });
+  return axis(timeline.package ?? "commit", { tickvals, ticktext, range: [timeline.first - margin, count - 1 + margin], showgrid: false, showline: true, ticklabeloverflow: "allow" });
 }
 
 /** Never so tight that a percent of noise fills the chart. */

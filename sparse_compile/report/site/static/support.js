@@ -37,7 +37,7 @@ function stackColumn(stack, shared, reasons) {
       return el("button.cell", { type: "button", title, "aria-haspopup": "dialog", onclick: () => openCell(one) },
         badge(one.status),
         el("sup", {}, one.reasons.map((reason) => reasons.indexOf(reason) + 1).join(",")),
-        one.speedup && el("span.small.muted", {}, ratio(one.speedup)));
+        el("span.small.muted", {}, one.isUnrated ? "unrated" : ratio(one.speedup)));
     },
   };
 }
@@ -64,7 +64,7 @@ function matrix(machine, all) {
     { title: "Mode", value: (row) => row.case.mode, show: (row) => el("span.whole", {}, row.case.mode) },
     ...stacks.map((stack) => stackColumn(stack, shared, reasons)),
   ];
-  return el(`section.matrix${stacks.length > 6 ? ".crowded" : ""}`, {},
+  return el(`section.matrix${stacks.length * 180 + 300 > innerWidth ? ".crowded" : ""}`, {},
     el("h2", {}, machineTitle(machine)),
     el("p.help", {}, joined([shared.join(", "), sentences], ". ")),
     table(`support-${machine}`, columns, rows, { repeats: 1, under: { title: "Suite", value: (row) => row.case.suite } }),

@@ -33,7 +33,7 @@ function chooseSlice(all) {
     const lines = groupBy(all, (row) => JSON.stringify(names.map((other) => other !== name && valueOf(row, other))));
     return extent([...lines.values()].map((rows) => values(name, rows).length))[1];
   };
-  const x = view.choose("x", "Against", numeric.length ? numeric : names, { usual: best(numeric, longestLine) });
+  const x = view.choose("x", "Against", names, { usual: best(numeric, longestLine) });
   let rows = all;
   const free = [];
   for (const name of names.filter((other) => other !== x)) {
