@@ -7,7 +7,9 @@ BIN := .venv/bin
 bench: .venv/installed
 	$(BIN)/sparse-compile run $(ARGS)
 
-test: lint .venv/tools chromium
+test:
+	$(MAKE) --no-print-directory --jobs 2 lint .venv/tools chromium
+	$(BIN)/python -m compileall -q sparse_compile
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
@@ -15,9 +17,11 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# pip would compile every module, on one core.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev,bitsandbytes,torchao,transformers]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dev,bitsandbytes,torchao,transformers]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/|/plotly/|/py3[0-9]+_' .venv/lib
 	touch $@
 
 # actionlint checks the workflows. With neither it nor micromamba, that one test is skipped, and says so.

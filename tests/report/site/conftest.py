@@ -14,7 +14,10 @@ def browser():
     if not (path := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
         pytest.fail("the site's tests need Chromium: apt-get install chromium, or set CHROMIUM to its path")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(
+            executable_path=path,
+            args=["--disable-background-networking"],
+        )
 
 
 class Visitor:

@@ -114,8 +114,7 @@ def test_the_support_matrix_says_which_versions_work(repo, visit):
 
 
 def test_sweeps_draw_the_records_the_ideal_and_the_measured_roofs(repo, visit):
-    user = visit().go(repo.site).open("Sweeps").choose(suite="linear.LinearInference", x="N")
-    user.choose(**{"p.M": "16", "p.K": "4096"})
+    user = visit().go(repo.site, "sweeps.html?suite=linear.LinearInference&x=N&p.M=16&p.K=4096")
     for machine, mode in (GPU, "cudagraph"), (CPU, "eager"):
         latest = latest_rounds(r for r in records() if r.machine.name == machine and r.case.mode == mode)
         rounds = {(c.variant, c.shape): found for c, found in latest.items() if "bf16" in str(c)}
@@ -141,7 +140,7 @@ def test_sweeps_draw_the_records_the_ideal_and_the_measured_roofs(repo, visit):
         assert roof["y"] == pytest.approx(heights)
         assert draws("roofline")["dense"]["x"][1] == pytest.approx(16 * 4096 / (32 + 4096))
 
-    user.choose(**{"p.M": "", "p.K": "10240"}).choose(x="M", **{"p.N": "same"})
+    user.go(repo.site, "sweeps.html?x=M&p.K=10240").choose(**{"p.N": "same"})
     assert user.traces("speedup")["sparse24"]["x"] == [3072, 8192, None]
     shares = [float(row["Of the roof (share)"]) for row in user.csv("sweep") if row["Variant"] == "dense"]
     assert shares == pytest.approx([1, 1], abs=0.1)
