@@ -21,7 +21,7 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dev,bitsandbytes,torchao,transformers]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/|/plotly/|/py3[0-9]+_' .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/|/plotly/|/py3[0-9]+_' .venv/lib
 	touch $@
 
 # actionlint checks the workflows. With neither it nor micromamba, that one test is skipped, and says so.
