@@ -130,6 +130,7 @@ def _history(parser: Parser) -> None:
 def _site(parser: Parser) -> None:
     parser.add_argument("range", nargs="?", metavar="RANGE", help="only these commits, as in main~50..main")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: asv.conf.json's html_dir")
+    parser.set_defaults(threshold=[])  # the site has the project's thresholds
     _config(parser)
 
 

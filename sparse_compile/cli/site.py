@@ -5,13 +5,12 @@ import os
 
 from sparse_compile.cli import common
 from sparse_compile.harness.project import Project
-from sparse_compile.report import policy, site
+from sparse_compile.report import site
 
 
 def main(args: argparse.Namespace) -> int:
     project = Project.load(common.config_of(args))
     folder = args.output or project.html
-    thresholds = policy.thresholds(getattr(project.conf, "thresholds", {}))
-    site.write(project, folder, thresholds, args.range, common.say)
+    site.write(project, folder, common.thresholds_of(args, project), args.range, common.say)
     print(f"Site: {os.path.relpath(folder / 'index.html')}")
     return 0

@@ -123,9 +123,7 @@ class _Part:
 @dataclass(frozen=True)
 class Archive:
     snapshots: list[Snapshot]
-    sightings: list[
-        tuple[Case, bool]
-    ]  # (case, is on a GPU), at least at its first and last record; oldest first
+    sightings: list[tuple[Case, bool]]  # (case, is on a GPU) at its first and last records, oldest first
 
     @classmethod
     def read(cls, paths: Sequence[Path], warn: Warn) -> "Archive":

@@ -13,7 +13,7 @@ from sparse_compile.harness.ceilings import Ceilings
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Machine, Stack
 from sparse_compile.report.site.commits import Commits
-from sparse_compile.report.site.snapshots import Digest, case_key, side_text
+from sparse_compile.report.site.snapshots import Digest, case_key, side_text, stack_fields
 from sparse_compile.report.site.timelines import Timeline
 
 
@@ -91,10 +91,7 @@ def data(
     return {
         "commitUrl": link if link.startswith(("https://", "http://")) else None,
         "machines": [_machine(machine, ceilings.get(name)) for name, machine in machines.items()],
-        "stacks": [
-            {"name": stack.name, "python": stack.python, "packages": list(stack.packages.items())}
-            for stack in sorted(stacks.values(), key=_by_version)
-        ],
+        "stacks": [stack_fields(stack) for stack in sorted(stacks.values(), key=_by_version)],
         "commits": commits.known,
         "snapshots": [
             {

@@ -45,8 +45,7 @@ def _dueled(digests: Sequence[Digest]) -> Iterator[Pair]:
 
 def _steps(timeline: Timeline) -> Iterator[Pair]:
     """Around each change point, newest first."""
-    order = {place: number for number, place in enumerate(timeline.points)}
-    for change in sorted(timeline.changes, key=lambda change: -order[change.after]):
+    for change in sorted(timeline.changes, key=lambda change: -timeline.order[change.after]):
         yield timeline.points[change.before], timeline.points[change.after]
 
 

@@ -24,7 +24,7 @@ def _size(change: ChangePoint) -> float:
 
 def _changes(timeline: Timeline, judged: dict[Pair, Verdicts]) -> Iterator[dict[str, Any]]:
     """One for each step, suite, aspect and direction: a commit that slows 200 cases is one piece of news."""
-    places = {place: number for number, place in enumerate(timeline.points)}
+    places = timeline.order
     last_turn = {
         (change.case, change.aspect, change.worse): places[change.after] for change in timeline.changes
     }

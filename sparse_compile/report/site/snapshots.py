@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sparse_compile.harness.archive import Snapshot
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.parallel import side_by_side
-from sparse_compile.harness.records import Record, decisive
+from sparse_compile.harness.records import Record, Stack, decisive
 from sparse_compile.harness.store import Warn
 from sparse_compile.report import readings, review
 from sparse_compile.report.readings import Reading
@@ -53,6 +53,10 @@ def case_key(case: Case) -> str:
     return str(case) if case.version == 1 else f"{case}, version {case.version}"
 
 
+def stack_fields(stack: Stack) -> dict[str, object]:
+    return {"name": stack.name, "python": stack.python, "packages": list(stack.packages.items())}
+
+
 def side_text(snapshot: Snapshot) -> str:
     """As the commands take it. A CUDA build's label is torch's own word, which no index need know."""
     versions = snapshot.stack.packages.items()
@@ -74,7 +78,6 @@ def _details(
         "reading": reading,
         "rounds": len(rounds),
         "run": record.run,
-        "finished": record.finished,
         "notes": list(dict.fromkeys(note for one in rounds for note in one.notes)),
         "traceback": record.traceback,
         "versions": record.versions,

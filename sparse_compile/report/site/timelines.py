@@ -15,7 +15,7 @@ from sparse_compile.report.history import ChangePoint, Track
 from sparse_compile.report.policy import Thresholds
 from sparse_compile.report.site.commits import Commits
 from sparse_compile.report.site.output import Output, short_name
-from sparse_compile.report.site.snapshots import Digest, case_key
+from sparse_compile.report.site.snapshots import Digest, case_key, stack_fields
 
 _CASES_A_FILE = 24
 
@@ -33,14 +33,17 @@ class Timeline:
     def name(self) -> str:
         return short_name(self.package, self.branch, self.series.machine.name, self.series.stack.name)
 
+    @functools.cached_property
+    def order(self) -> dict[str, int]:
+        return {place: number for number, place in enumerate(self.points)}
+
     def described(self) -> dict[str, object]:
-        stack = self.series.stack
         return {
             "name": self.name,
             "package": self.package,
             "branch": self.branch,
             "machine": self.series.machine.name,
-            "stack": {"name": stack.name, "python": stack.python, "packages": list(stack.packages.items())},
+            "stack": stack_fields(self.series.stack),
             "points": [(place, digest.name) for place, digest in self.points.items()],
             "files": self.files,
         }
@@ -62,10 +65,9 @@ def _timelines(digests: Sequence[Digest], commits: Commits) -> Iterator[Timeline
 
 
 def _write(
-    output: Output, thresholds: Thresholds, job: tuple[str, list[str], list[tuple[Case, Track]]]
+    output: Output, thresholds: Thresholds, job: tuple[str, dict[str, int], list[tuple[Case, Track]]]
 ) -> list[ChangePoint]:
-    name, places, tracks = job
-    numbers = {place: number for number, place in enumerate(places)}
+    name, numbers, tracks = job
     content, found = {}, []
     for case, track in tracks:
         found += (changes := history.track_changes(case, track, thresholds))
@@ -100,7 +102,7 @@ def write_all(
             name, part = f"history-{timeline.name}-{start}", present[start : start + _CASES_A_FILE]
             timeline.files[name] = [number for number, _ in part]
             owners.append(timeline)
-            jobs.append((name, list(timeline.points), [(cases[key], tracks[key]) for _, key in part]))
+            jobs.append((name, timeline.order, [(cases[key], tracks[key]) for _, key in part]))
 
     size = sum(len(track) for *_, part in jobs for _, track in part)
     found = side_by_side(functools.partial(_write, output, thresholds), jobs, size)
