@@ -4,15 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sparse_compile.inductor.explanation import explain
     from sparse_compile.nn import NotAcceleratedWarning, Sparse24Weight, densify_, sparsify_
 
-__all__ = ["NotAcceleratedWarning", "Sparse24Weight", "densify_", "sparsify_"]
+__all__ = ["NotAcceleratedWarning", "Sparse24Weight", "densify_", "explain", "sparsify_"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("sparse_compile.nn"), name)
+    module = "inductor.explanation" if name == "explain" else "nn"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -11,11 +12,13 @@ from datetime import UTC, datetime
 import pytest
 import torch
 
+from sparse_compile import densify_, sparsify_
 from sparse_compile.cli import main
 from sparse_compile.harness.cases import Case, Mode
 from sparse_compile.harness.records import Inspection, Machine, Record, Source, Stack, State, Timing
 from sparse_compile.harness.store import Run, read_records
 from sparse_compile.ops.backends import BACKENDS
+from sparse_compile.ops.quantize import SCHEMES
 
 GPU = pytest.mark.gpu
 
@@ -54,6 +57,7 @@ class Target:
         pytest.param(("cpu", torch.bfloat16, "reference"), id="cpu-bf16"),
         pytest.param(("cuda", torch.float16, "sm90"), id="sm90-fp16", marks=GPU),
         pytest.param(("cuda", torch.bfloat16, "sm90"), id="sm90-bf16", marks=GPU),
+        pytest.param(("cuda", torch.bfloat16, "sm80"), id="sm80-bf16", marks=GPU),
         pytest.param(("cuda", torch.float16, "cusparselt"), id="cusparselt-fp16", marks=GPU),
         pytest.param(("cuda", torch.float32, "reference"), id="cuda-fp32", marks=GPU),
     ]
@@ -63,6 +67,45 @@ def target(request):
     if obstacle := BACKENDS[target.backend].obstacle(target.device, target.dtype):
         pytest.skip(obstacle)
     return target
+
+
+@pytest.fixture(params=[None, "int8", "fp8"])
+def quantize(request, target):
+    if obstacle := BACKENDS[target.backend].obstacle(target.device, target.dtype, SCHEMES.get(request.param)):
+        pytest.skip(obstacle)
+    if request.param:  # against the same 8-bit weights, what is left is the rounding of the input
+        target.tolerance = {"int8": 1.5e-2, "fp8": 4e-2}[request.param]
+    return request.param
+
+
+@pytest.fixture
+def convert(target, quantize):
+    """Gives a model packed for the target, and its masked dense self in fp32."""
+
+    def both(model):
+        model = model.to(target.device, target.dtype).eval()
+        sparsify_(model, prune=True, backend=target.backend, quantize=quantize)
+        return model, densify_(copy.deepcopy(model)).float()
+
+    return both
+
+
+@pytest.fixture(scope="session")
+def sparse_products():
+    """Runs a function, and gives its result and how many sparse products the profile shows."""
+
+    def is_product(event):
+        return event.name in ("sparse_compile::linear24", "sparse_compile::fused24")
+
+    def is_within_product(event):
+        return event is not None and (is_product(event) or is_within_product(event.cpu_parent))
+
+    def count(run):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = run()
+        return result, sum(is_product(e) and not is_within_product(e.cpu_parent) for e in profile.events())
+
+    return count
 
 
 class Scratch:

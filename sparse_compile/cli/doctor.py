@@ -51,6 +51,8 @@ def _backends(device_name: str) -> Iterator[Finding]:
 
     device, dtype = torch.device(device_name), torch.float16
     for name, backend in BACKENDS.items():
+        if name == "dense":  # that is torch's own product
+            continue
         if obstacle := backend.obstacle(device, dtype):
             yield Finding(f"{name} back end", False, obstacle)
             continue

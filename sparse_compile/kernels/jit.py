@@ -1,5 +1,6 @@
 """Compiles the .cu files beside this one with NVRTC, and keeps the results on disk. Needs no GPU."""
 
+import functools
 import hashlib
 import os
 import tempfile
@@ -54,11 +55,18 @@ def compile_kernel(name: str, arch: str, defines: Mapping[str, object]) -> Build
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@functools.cache
+def sources_hash() -> str:
+    """Of every kernel, the flags in this file, and the compiler's version."""
+    key = hashlib.sha256(repr(nvrtc.nvrtcVersion()[1:]).encode())
+    for source in [*sorted(SOURCES.glob("*.cu*")), Path(__file__)]:
+        key.update(source.read_bytes())
+    return key.hexdigest()
+
+
 def cached_cubin(name: str, arch: str, defines: Mapping[str, object]) -> bytes:
     """The machine code of `name`.cu, built only if sources, flags or compiler are new."""
-    key = hashlib.sha256(repr((arch, sorted(defines.items()), nvrtc.nvrtcVersion()[1:])).encode())
-    for source in [SOURCES / f"{name}.cu", *sorted(SOURCES.glob("*.cuh")), Path(__file__)]:
-        key.update(source.read_bytes())
+    key = hashlib.sha256(repr((arch, sorted(defines.items()), sources_hash())).encode())
     path = cache_dir() / f"{name}-{key.hexdigest()[:24]}.cubin"
     if path.is_file():
         return path.read_bytes()

@@ -1,119 +1,195 @@
-// y[M, N] = x[M, K] * w[N, K]^T + bias[N], where w is 2:4 along K and packed in 64x64 blocks (ops/blocks.py).
+// The product of product.cuh on Hopper's wgmma.sp.
 //
-// Only wgmma's first operand can be sparse, so a tile is computed as w * x^T and transposed on its way out.
-// The grid is persistent. In each thread block one thread feeds a ring of stages through the copy engine,
-// and CONSUMERS warpgroups multiply, each on its own rows of w. The copy engine fills what lies outside x
-// with zeros and drops what lies outside y, which is what makes any M, K and N work.
+// In each thread block one warp feeds a ring of stages through the copy engine, and CONSUMERS warpgroups multiply,
+// each on its own features. The copy engine fills what lies outside x with zeros and drops what lies outside y, which
+// is what makes any M, K and N work.
 //
-// sm90_sparse_gemm.py defines:
-//   ELEMENT       f16 or bf16
+// The grid is persistent, and a tile leaves through the same ring, in chunks. Such a stage arrives holding the chunk's
+// residual and row scales; the consumers write their results over it and go on to the next tile, while a spare warp
+// for each of them stores it and hands it back. With SPLITS > 1, a cluster instead shares the K of a single tile.
+//
+// sm90_sparse_gemm.py defines, beside what product.cuh and sm90_ptx.cuh need:
 //   TILE_M        rows of x in a tile
 //   CONSUMERS     multiplying warpgroups
-//   BLOCKS        64-row blocks of w for each of them
+//   BLOCKS        64-feature blocks of w for each of them
 //   STAGES        depth of the ring
-//   CLUSTER_M/N   neighbouring tiles along M (N) that load their common w (x) once; at most one exceeds 1
-//   STORE_ROWS    rows of y in one store
+//   CLUSTER_M/N   neighbouring tiles along M (N) that load their common w (x) once: at most one pair
+//   SPLITS        blocks that share a tile
+//   CHUNK_ROWS    rows of y in a stage
 //   SHARED_BYTES  dynamic shared memory of the launch
 #include "sm90_ptx.cuh"
 
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int TILE_BLOCKS = CONSUMERS * BLOCKS;
+constexpr int THREADS = 128 * (CONSUMERS + 1);
 
-constexpr int VALUE_BYTES = 64 * 32 * 2;            // a block's kept values,
-constexpr int BLOCK_BYTES = VALUE_BYTES + 128 * 4;  // then one word of positions for each thread
 constexpr int X_BYTES = TILE_M * 128;
-constexpr int LOAD_BYTES = X_BYTES + TILE_BLOCKS * BLOCK_BYTES;
-constexpr int STAGE_BYTES = (LOAD_BYTES + 1023) / 1024 * 1024;  // the swizzle repeats every 1024 bytes
-constexpr int STORE_BYTES = STORE_ROWS * 128;
+constexpr int W_BYTES = TILE_BLOCKS * BLOCK_BYTES;
+constexpr int STAGE_BYTES = (X_BYTES + W_BYTES + 1023) / 1024 * 1024;  // the swizzle repeats every 1024 bytes
+constexpr int MY_ROWS = (TILE_M / 8 + CLUSTER_N - 1) / CLUSTER_N * 8;  // of x to load: two shares may overlap
+constexpr int CHUNKS = (TILE_M - 1) / CHUNK_ROWS + 1;
+constexpr int BOX_BYTES = CHUNK_ROWS * 128;  // of a chunk, for each block
+constexpr int SCALE_BYTES = SCALED * CHUNK_ROWS * 4;
 
-// Shared memory: the stages, two store buffers for each consumer, then two barriers for each stage.
-constexpr int STORES_AT = STAGES * STAGE_BYTES;
-constexpr int BARRIERS_AT = STORES_AT + CONSUMERS * 2 * STORE_BYTES;
+// Shared memory: the stages, then the barriers of each.
+constexpr int BARRIERS_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIER_BYTES = 8 * (2 + CONSUMERS);
 
-static_assert(BARRIERS_AT + STAGES * 16 == SHARED_BYTES, "the launcher's layout differs");
+// Large tiles need the registers that the loading warpgroup can spare.
+constexpr bool TRADES_REGISTERS = CONSUMERS > 1 && BLOCKS * TILE_M / 2 + 48 > 65536 / THREADS;
+
+using TileReduction = Reduction<4 * TILE_BLOCKS, TILE_M / 8, SPLITS, 4 * CONSUMERS>;
+
+static_assert(BARRIERS_AT + STAGES * BARRIER_BYTES == SHARED_BYTES, "the launcher's layout differs");
 static_assert(SHARED_BYTES <= 227 * 1024, "over Hopper's shared memory");
-static_assert(BLOCKS * TILE_M <= 384, "the accumulators do not fit in registers");
-static_assert(CLUSTER_M == 1 || CLUSTER_N == 1, "a cluster is one row or one column of tiles");
-static_assert(TILE_BLOCKS % CLUSTER_M == 0 && TILE_M % (8 * CLUSTER_N) == 0, "a shared load must split evenly");
-static_assert(TILE_M % STORE_ROWS == 0 && STORE_ROWS % 16 == 0, "stmatrix writes 16 rows of y");
+static_assert(CONSUMERS <= 2 && BLOCKS * TILE_M <= 400, "the sums do not fit in registers");
+static_assert(CLUSTER <= 2 && TILE_BLOCKS % CLUSTER_M == 0, "a shared load must split evenly");
+static_assert(CHUNK_ROWS % 8 == 0 && TILE_BLOCKS * BOX_BYTES + SCALE_BYTES <= STAGE_BYTES, "a chunk must fit a stage");
+static_assert(SPLITS == 1 || (CLUSTER == 1 && TileReduction::BYTES <= BARRIERS_AT), "cannot split this tile");
 
-// One thread's position in the ring. A stage is `full` once its bytes have landed, and `empty` once every
-// consumer of the cluster has read it.
+struct Maps {
+  TensorMap x, y, residual, x_scale;
+};
+
+// One thread's position in the ring. A stage is `full` once its bytes have landed, and `empty` once every consumer
+// warp of the cluster is done with it. A chunk is `written` by each consumer.
 struct Ring {
   u32 base, stage = 0, parity = 0;
 
   DEVICE u32 x() const { return base + stage * STAGE_BYTES; }
   DEVICE u32 w(int block) const { return x() + X_BYTES + block * BLOCK_BYTES; }
-  DEVICE u32 full() const { return base + BARRIERS_AT + stage * 16; }
+  DEVICE u32 box(int block) const { return x() + block * BOX_BYTES; }
+  DEVICE u32 row_scales() const { return box(TILE_BLOCKS); }
+  DEVICE u32 full() const { return base + BARRIERS_AT + stage * BARRIER_BYTES; }
   DEVICE u32 empty() const { return full() + 8; }
+  DEVICE u32 written(int consumer) const { return full() + 16 + 8 * consumer; }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
 
+// Tells every block of the cluster that WARPS warps are done with a stage.
+template <int WARPS = 1>
+DEVICE void hand_back(u32 empty, int lane) {
+  __syncwarp();
+  if (lane >= WARPS * CLUSTER) return;
+  if constexpr (CLUSTER > 1)
+    barrier_arrive_at(empty, lane % CLUSTER);
+  else
+    barrier_arrive(empty);
+}
+
+// The last chunk overlaps the one before, unless CHUNK_ROWS divides the tile.
+DEVICE constexpr int chunk_row(int chunk) { return chunk < CHUNKS - 1 ? chunk * CHUNK_ROWS : TILE_M - CHUNK_ROWS; }
+
 struct Tile {
   int row, block;  // first row of x, first block of w
 };
 
-// Clusters walk down y in bands 4096 features wide, so that those running together share operands in L2.
+// Clusters walk down y in bands of 4096 features, so that those running together share operands in L2.
 struct Schedule {
-  static constexpr int BAND = 4096 / (64 * TILE_BLOCKS * CLUSTER_N);
-  int down, across, rank;
+  static constexpr u32 BAND = 4096 / (64 * TILE_BLOCKS * CLUSTER_N), SIZE = CLUSTER * SPLITS;
+  u32 down, across;
+  Tile first;  // worked out while the barriers are set up
 
-  DEVICE Schedule(int m, int n)
-      : down((m - 1) / (TILE_M * CLUSTER_M) + 1),
-        across((n - 1) / (64 * TILE_BLOCKS * CLUSTER_N) + 1),
-        rank(blockIdx.x % CLUSTER) {}
+  DEVICE Schedule(const Product& product)
+      : down(u32(product.m - 1) / (TILE_M * CLUSTER_M) + 1),
+        across(u32(product.n - 1) / (64 * TILE_BLOCKS * CLUSTER_N) + 1),
+        first(tile(blockIdx.x / SIZE)) {}
+
+  DEVICE Tile tile(u32 index) const {
+    u32 left = index / (BAND * down) * BAND, within = index - left * down, width = min(BAND, across - left);
+    u32 rank = blockIdx.x % CLUSTER;
+    return {int((within / width * CLUSTER_M + rank % CLUSTER_M) * TILE_M),
+            int(((left + within % width) * CLUSTER_N + rank % CLUSTER_N) * TILE_BLOCKS)};
+  }
 
   template <typename Visit>
   DEVICE void for_each_tile(Visit visit) const {
-    for (int index = blockIdx.x / CLUSTER; index < down * across; index += gridDim.x / CLUSTER) {
-      int left = index / (BAND * down) * BAND, within = index % (BAND * down);
-      int width = min(BAND, across - left);
-      visit(Tile{(within / width * CLUSTER_M + rank % CLUSTER_M) * TILE_M,
-                 ((left + within % width) * CLUSTER_N + rank % CLUSTER_N) * TILE_BLOCKS});
+    u32 index = blockIdx.x / SIZE;
+    for (Tile next = first;; next = tile(index)) {
+      visit(next);
+      if (SPLITS > 1 || (index += gridDim.x / SIZE) >= down * across) break;
     }
   }
 };
 
-DEVICE void load_tile(Ring& ring, Tile tile, int rank, const TensorMap& x, const char* w, int n, int steps) {
-  constexpr int MY_ROWS = TILE_M / CLUSTER_N, MY_BLOCKS = TILE_BLOCKS / CLUSTER_M;
-  int first_row = rank % CLUSTER_N * MY_ROWS, first_block = rank % CLUSTER_M * MY_BLOCKS;
+DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& product, const TensorMap& x) {
+  constexpr int MY_BLOCKS = TILE_BLOCKS / CLUSTER_M;
+  const int rank_m = blockIdx.x % CLUSTER_M, rank_n = blockIdx.x % CLUSTER_N;
+  const int my_row = rank_n * (TILE_M - MY_ROWS);
 
-  // Past the end of w the last block stands in; its results fall outside y.
   const char* blocks[MY_BLOCKS];
 #pragma unroll
   for (int i = 0; i < MY_BLOCKS; ++i)
-    blocks[i] = w + u64(min(tile.block + first_block + i, (n - 1) / 64)) * steps * BLOCK_BYTES;
+    blocks[i] = product.blocks(tile.block + rank_m * MY_BLOCKS + i) + u64(steps.first) * BLOCK_BYTES;
 
-  for (int step = 0; step < steps; ++step, ring.advance()) {
+#pragma unroll 1
+  for (int step = steps.first; step < steps.first + steps.count; ++step, ring.advance()) {
     barrier_wait(ring.empty(), ring.parity ^ 1);
-    barrier_expect_bytes(ring.full(), LOAD_BYTES);
-    load_box<CLUSTER_N>(ring.x() + first_row * 128, x, step * 64, tile.row + first_row, ring.full());
+    if (is_elected()) {
+      barrier_expect_bytes(ring.full(), CLUSTER_N * MY_ROWS * 128 + W_BYTES);
 #pragma unroll
-    for (int i = 0; i < MY_BLOCKS; ++i)
-      load_bytes<CLUSTER_M>(ring.w(first_block + i), blocks[i] + u64(step) * BLOCK_BYTES, BLOCK_BYTES,
-                            ring.full());
+      for (int i = 0; i < MY_BLOCKS; ++i)
+        load_bytes<(CLUSTER_M > 1)>(ring.w(rank_m * MY_BLOCKS + i), blocks[i], BLOCK_BYTES, ring.full());
+      load_box<(CLUSTER_N > 1)>(ring.x() + my_row * 128, x, step * 128, tile.row + my_row, ring.full());
+    }
+#pragma unroll
+    for (int i = 0; i < MY_BLOCKS; ++i) blocks[i] += BLOCK_BYTES;
   }
 }
 
-// Thread t of warp v holds features 16v + t/4 and 8 further; sums[4j..4j+3] are their rows 8j + 2(t%4) and + 1.
-using Sums = float[TILE_M / 2];
+DEVICE void load_chunks(Ring& ring, Tile tile, const Maps& maps) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
+    int row = tile.row + chunk_row(chunk);
+    barrier_wait(ring.empty(), ring.parity ^ 1);
+    if (is_elected()) {
+      constexpr int BYTES = RESIDUAL * TILE_BLOCKS * BOX_BYTES + SCALE_BYTES;
+      BYTES ? barrier_expect_bytes(ring.full(), BYTES) : barrier_arrive(ring.full());
+      if constexpr (SCALED) load_box(ring.row_scales(), maps.x_scale, row, 0, ring.full());
+      for (int i = 0; i < RESIDUAL * TILE_BLOCKS; ++i)
+        load_box(ring.box(i), maps.residual, (tile.block + i) * 64, row, ring.full());
+    }
+  }
+}
 
-DEVICE void multiply_tile(Sums (&sums)[BLOCKS], Ring& ring, int consumer, int thread, int steps) {
+// `parities` has a bit for each stage, because only some of a stage's turns are chunks.
+DEVICE void store_chunks(Ring& ring, u32& parities, Tile tile, const TensorMap& y, int consumer, int lane) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
+    barrier_wait(ring.written(consumer), parities >> ring.stage & 1);
+    if (is_elected()) {
+      for (int i = consumer * BLOCKS, j = 0; j < BLOCKS; ++i, ++j)
+        store_box(y, (tile.block + i) * 64, tile.row + chunk_row(chunk), ring.box(i));
+      wait_for_store_reads();
+    }
+    hand_back<4>(ring.empty(), lane);
+    parities ^= 1 << ring.stage;
+  }
+}
+
+// For each block, a warp holds one fragment for every 8 rows of x.
+using Sums = u32[BLOCKS][TILE_M / 2];
+
+// A step's products stay in flight while the stage before is handed back. The largest 8-bit tiles lack the registers
+// for that, and there the other consumer's products fill the gap.
+constexpr int IN_FLIGHT = !(SCALED && BLOCKS * TILE_M >= 384);
+
+DEVICE void multiply_tile(Sums& sums, Ring& ring, int consumer, int thread, int steps) {
   u32 previous = 0;
+  int step = 0;
 #pragma unroll 2  // a step's positions must keep their registers while the next step's are loaded
-  for (int step = 0; step < steps; ++step, ring.advance()) {
+  do {
     barrier_wait(ring.full(), ring.parity);
-    u32 positions[BLOCKS];
+    u32 positions[BLOCKS][POSITION_WORDS];
 #pragma unroll
     for (int i = 0; i < BLOCKS; ++i)
-      positions[i] = load_shared(ring.w(consumer * BLOCKS + i) + VALUE_BYTES + 4 * thread);
+      load_shared(positions[i], ring.w(consumer * BLOCKS + i) + VALUE_BYTES + 4 * POSITION_WORDS * thread);
 
-    auto values = [&](int i, int half) {
-      return matrix_descriptor(ring.w(consumer * BLOCKS + i) + half * VALUE_BYTES / 2, 128, 256, Swizzle::None);
-    };
-    auto rows = [&](int half) { return matrix_descriptor(ring.x() + half * 64, 16, 1024, Swizzle::Bytes128); };
+    const Descriptor w(ring.w(consumer * BLOCKS), 128, 256, Swizzle::None), x(ring.x(), 16, 1024, Swizzle::Bytes128);
+    auto values = [&](int i, int half) { return w.at(i * BLOCK_BYTES + half * VALUE_BYTES / 2); };
+    auto rows = [&](int half) { return x.at(half * 64); };
     mma_begin();
 #pragma unroll
     for (int i = 0; i < BLOCKS; ++i) sparse_mma<0>(sums[i], values(i, 0), rows(0), positions[i], step);
@@ -121,91 +197,137 @@ DEVICE void multiply_tile(Sums (&sums)[BLOCKS], Ring& ring, int consumer, int th
     for (int i = 0; i < BLOCKS; ++i) sparse_mma<1>(sums[i], values(i, 1), rows(1), positions[i], 1);
     mma_commit();
 
-    // This step's products stay in flight while the stage before is handed back.
-    mma_wait<1>();
-    if (step > 0 && thread < CLUSTER) barrier_arrive_at(previous, thread);
+    mma_wait<IN_FLIGHT>();
+    if (step >= IN_FLIGHT) hand_back(IN_FLIGHT ? previous : ring.empty(), thread % 32);
     previous = ring.empty();
-  }
+    ring.advance();
+  } while (++step < steps);
   mma_wait<0>();
-  if (thread < CLUSTER) barrier_arrive_at(previous, thread);
+  if constexpr (IN_FLIGHT) hand_back(previous, thread % 32);
 #pragma unroll
-  for (int i = 0; i < BLOCKS; ++i)
-#pragma unroll
-    for (int j = 0; j < TILE_M / 2; ++j) pin(sums[i][j]);
+  for (int i = 0; i < BLOCKS * TILE_M / 2; ++i) pin(sums[i / (TILE_M / 2)][i % (TILE_M / 2)]);
 }
 
-// Sends one block's sums to y, STORE_ROWS rows at a time, through two buffers used in turn.
-DEVICE void store_block(const Sums& sums, const float (&bias)[2], const TensorMap& y, Tile at, u32 buffers,
-                        u32& turn, int consumer, int thread) {
-  int lane = thread % 32;
-  int my_row = lane / 16 * 8 + lane % 8, my_chunk = thread / 32 * 2 + lane / 8 % 2;  // a chunk is 8 features
-  u32 my_offset = my_row * 128 + (my_chunk ^ my_row % 8) * 16;                       // the 128-byte swizzle
+// What a chunk holds for 8 rows of a warp's results.
+struct Inputs {
+  u32 row_scales[2], residuals[BLOCKS][2];
+};
+
+DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], Ring& ring, int consumer, int thread) {
+  // Rows of a box are 8 runs of 8 features, in the order of the 128-byte swizzle.
+  const int lane = thread % 32, my_run = thread / 32 * 2 + lane / 8 % 2;
+  const u32 my_offset = lane % 8 * 128 + (my_run ^ lane % 8) * 16;
+  auto address = [&](int i, int row) { return ring.box(consumer * BLOCKS + i) + row * 128 + my_offset; };
+  auto load = [&](Inputs& inputs, int row) {
+    if constexpr (SCALED) load_shared(inputs.row_scales, ring.row_scales() + (row + lane % 4 * 2) * 4);
+#pragma unroll
+    for (int i = 0; i < RESIDUAL * BLOCKS; ++i) load_transposed(inputs.residuals[i], address(i, row));
+  };
 
 #pragma unroll
-  for (int row = 0; row < TILE_M; row += STORE_ROWS, turn ^= 1) {
-    u32 buffer = buffers + turn * STORE_BYTES;
+  for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
+    barrier_wait(ring.full(), ring.parity);
+    Inputs now, next;
+    load(next, 0);
 #pragma unroll
-    for (int j = 0; j < STORE_ROWS; j += 16) {
-      auto pair = [&](int i) {
-        const float* two = sums + (row + j) / 2 + 2 * i;
-        return narrow_pair(two[0] + bias[i % 2], two[1] + bias[i % 2]);
-      };
-      store_transposed(buffer + j * 128 + my_offset, pair(0), pair(1), pair(2), pair(3));
+    for (int row = 0; row < CHUNK_ROWS; row += 8) {
+      // The compiler would not move these loads above the stores.
+      now = next;
+      if (row + 8 < CHUNK_ROWS) load(next, row + 8);
+#pragma unroll
+      for (int i = 0; i < BLOCKS; ++i) {
+        u32 pairs[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          pairs[j] = features[i].finish(sums[i] + (chunk_row(chunk) + row) / 2, j, now.row_scales);
+          if constexpr (RESIDUAL) pairs[j] = add_pairs(pairs[j], now.residuals[i][j]);
+        }
+        store_transposed(address(i, row), pairs);
+      }
     }
-    // One barrier says both that this buffer is written and that the other is free again.
     show_writes_to_copy_engine();
-    if (thread == 0) wait_for_store_reads<0>();
-    warpgroup_sync(consumer);
-    if (thread == 0) store_box(y, at.block * 64, at.row + row, buffer);
+    barrier_arrive(ring.written(consumer));
   }
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (CONSUMERS + 1), 1)
-    sm90_sparse_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y, const char* w,
-                     const u16* bias, int m, int n, int k) {
+DEVICE void consume_tile(Ring& ring, Tile tile, Steps steps, const Product& product, int consumer, int thread) {
+  Sums sums;
+  auto band = [&](int i) { return (consumer * BLOCKS + i) * 4 + thread / 32; };
+  if constexpr (SPLITS == 1) {
+    Features features[BLOCKS];  // fetched before the product, which hides the latency
+#pragma unroll
+    for (int i = 0; i < BLOCKS; ++i) features[i].load(product, tile.block * 64 + band(i) * 16);
+    multiply_tile(sums, ring, consumer, thread, steps.count);
+    write_chunks(sums, features, ring, consumer, thread);
+  } else {
+    prefetch_features(product, tile.block * 64, TILE_BLOCKS * 64);
+    multiply_tile(sums, ring, consumer, thread, steps.count);
+    TileReduction reduction{ring.base};
+    reduction.open();
+#pragma unroll
+    for (int i = 0; i < BLOCKS; ++i)
+#pragma unroll
+      for (int group = 0; group < TILE_M / 8; ++group)
+        reduction.post(sums[i] + 4 * group, band(i), group, blockIdx.x % SPLITS);
+    reduction.collect(product, tile.row, tile.block * 64, blockIdx.x % SPLITS);
+  }
+}
+
+// Each block must get at least one step.
+extern "C" __global__ void
+#if CLUSTER_M * CLUSTER_N * SPLITS > 1
+    __cluster_dims__(CLUSTER * SPLITS, 1, 1)
+#endif
+        __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Product product, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
-  Ring ring{u32(__cvta_generic_to_shared(shared))};
-  const Schedule schedule(m, n);
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
-  const int steps = (k + 63) / 64;
+  // Through the shuffles, the compiler knows that a warp agrees on these, and works them out only once.
+  Ring ring{__shfl_sync(~0u, u32(__cvta_generic_to_shared(shared)), 0)};
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int spare_warp = warp - 4 * CONSUMERS;
 
   if (threadIdx.x < STAGES) {
     Ring mine{ring.base, threadIdx.x};
     barrier_init(mine.full(), 1);
-    barrier_init(mine.empty(), CONSUMERS * CLUSTER);
+    barrier_init(mine.empty(), 4 * CONSUMERS * CLUSTER);
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) barrier_init(mine.written(consumer), 128);
     barrier_publish_init();
   }
-  cluster_sync();
+  const Steps steps(product, blockIdx.x % SPLITS);
+  const Schedule schedule(product);
+  __syncthreads();
+  if constexpr (CLUSTER > 1) cluster_sync<false>();
 
-  if (warpgroup == CONSUMERS) {
-    if constexpr (CONSUMERS > 1) shrink_registers<40>();
-    if (thread == 0)
-      schedule.for_each_tile([&](Tile tile) { load_tile(ring, tile, schedule.rank, x, w, n, steps); });
-  } else {
-    if constexpr (CONSUMERS > 1) grow_registers<232>();
-    Sums sums[BLOCKS];
-    u32 turn = 0;
-    schedule.for_each_tile([&](Tile tile) {
-      int first_block = tile.block + warpgroup * BLOCKS;
-
-      // Fetched before the product, which hides the latency.
-      u16 raw_bias[BLOCKS][2];
-#pragma unroll
-      for (int i = 0; i < 2 * BLOCKS; ++i) {
-        int feature = (first_block + i / 2) * 64 + thread / 32 * 16 + thread % 32 / 4 + i % 2 * 8;
-        raw_bias[i / 2][i % 2] = bias && feature < n ? bias[feature] : 0;
-      }
-
-      multiply_tile(sums, ring, warpgroup, thread, steps);
-
-#pragma unroll
-      for (int i = 0; i < BLOCKS; ++i)
-        store_block(sums[i], {widen(raw_bias[i][0]), widen(raw_bias[i][1])}, y, Tile{tile.row, first_block + i},
-                    ring.base + STORES_AT + warpgroup * 2 * STORE_BYTES, turn, warpgroup, thread);
-    });
-    if (thread == 0) wait_for_store_reads<0>();
+  if (spare_warp < 0) {
+    if constexpr (TRADES_REGISTERS) grow_registers<232>();
+    wait_for_earlier_kernels();
+    schedule.for_each_tile([&](Tile tile) { consume_tile(ring, tile, steps, product, warp / 4, threadIdx.x % 128); });
+    return;
   }
 
-  // A block must outlive its neighbours' arrivals at its barriers.
-  if constexpr (CLUSTER > 1) cluster_sync();
+  if constexpr (TRADES_REGISTERS) shrink_registers<40>();
+  if (spare_warp == 0) {
+    wait_for_earlier_kernels();
+    schedule.for_each_tile([&](Tile tile) {
+      load_operands(ring, tile, steps, product, maps.x);
+      if constexpr (SPLITS == 1) load_chunks(ring, tile, maps);
+    });
+    let_next_kernel_start();
+
+    // An arrival at a block that has exited is a fault, and a relaxed cluster barrier can overtake one.
+    for (int stage = 0; CLUSTER > 1 && stage < STAGES; ++stage, ring.advance())
+      barrier_wait(ring.empty(), ring.parity ^ 1);
+  } else if (spare_warp == 3) {
+    // These need not wait for the kernel before.
+    if (is_elected()) prefetch_map(maps.x);
+    if (lane < TILE_BLOCKS)
+      prefetch_bytes(product.blocks(schedule.first.block + lane) + u64(steps.first) * BLOCK_BYTES,
+                     min(steps.count, 8) * BLOCK_BYTES);
+  } else if (SPLITS == 1 && spare_warp <= CONSUMERS) {
+    if (is_elected()) prefetch_map(maps.y);
+    u32 parities = 0;
+    schedule.for_each_tile([&](Tile tile) {
+      ring.stage = (ring.stage + steps.count) % STAGES;
+      store_chunks(ring, parities, tile, maps.y, spare_warp - 1, lane);
+    });
+  }
 }

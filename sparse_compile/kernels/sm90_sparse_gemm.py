@@ -1,34 +1,30 @@
-"""The host side of sm90_sparse_gemm.cu: its tilings, the choice among them, and the launch."""
+"""The host side of sm90_sparse_gemm.cu: the shape of a tile, and what follows from it."""
 
-import functools
+import ctypes
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
-from sparse_compile.kernels import jit
-from sparse_compile.kernels.launch import INT, POINTER, Kernel, tensor_map
+from sparse_compile.kernels.launch import NO_MAP, Gpu, Kernel, Launch, tensor_map
+from sparse_compile.kernels.product import STEP_BYTES, Form, Product, ceil_div
 
-NAME = "sm90_sparse_gemm"
-ARCH = "sm_90a"
-ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
-ROW_ALIGNMENT = 8  # elements: the copy engine wants rows to start on 16 bytes
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Sm90Tiling:
     """The kernel's compile-time parameters, which the top of the .cu file explains."""
+
+    SOURCE: ClassVar = "sm90_sparse_gemm"
 
     tile_m: int
     consumers: int
     blocks: int
-    stages: int
     cluster_m: int = 1
     cluster_n: int = 1
-    store_rows: int = 64
+    splits: int = 1
+    most_stages: int = 16
 
     @property
     def tile_n(self) -> int:
@@ -36,95 +32,65 @@ class Tiling:
 
     @property
     def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
+        return self.cluster_m * self.cluster_n * self.splits
 
     @property
-    def load_bytes(self) -> int:
-        """What a tile takes in for each 64 columns."""
-        return 128 * self.tile_m + 72 * self.tile_n
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
 
-    @property
-    def shared_bytes(self) -> int:
-        stage = _ceil_div(self.load_bytes, 1024) * 1024
-        return self.stages * (stage + 16) + self.consumers * 2 * self.store_rows * 128
+    def _stage_bytes(self, form: Form) -> int:
+        return ceil_div(STEP_BYTES * self.tile_m + form.block_bytes * self.tile_n // 64, 1024) * 1024
 
-    def tiles(self, m: int, n: int) -> int:
-        """Tiles of an m x n output, counting those that only complete a cluster."""
-        down = _ceil_div(m, self.tile_m * self.cluster_m)
-        return down * _ceil_div(n, self.tile_n * self.cluster_n) * self.cluster
+    def stages(self, form: Form) -> int:
+        return min(self.most_stages, _SHARED_BYTES // (self._stage_bytes(form) + 8 * (2 + self.consumers)))
 
-    def cycles(self) -> float:
-        """Roughly what 64 columns of a tile take: the tensor cores' time or L2's, as fitted on an H100."""
-        from_l2 = 128 * self.tile_m / self.cluster_n + 72 * self.tile_n / self.cluster_m
-        return max(self.tile_m * self.tile_n / 64 + self.load_bytes / 350, from_l2 / 42)
+    def shared_bytes(self, form: Form) -> int:
+        return self.stages(form) * (self._stage_bytes(form) + 8 * (2 + self.consumers))
 
-    def defines(self, dtype: torch.dtype) -> dict[str, object]:
-        fields = {name.upper(): value for name, value in vars(self).items()}
-        return {**fields, "ELEMENT": ELEMENTS[dtype], "SHARED_BYTES": self.shared_bytes}
+    def _chunk_rows(self, form: Form) -> int:
+        most = self._stage_bytes(form) // (2 * self.tile_n + 4 * form.scaled) // 8 * 8
+        return ceil_div(self.tile_m, 8 * ceil_div(self.tile_m, most)) * 8
 
+    def fits(self, form: Form, k_bytes: int, gpu: Gpu) -> bool:
+        if not gpu.is_hopper or ceil_div(k_bytes, STEP_BYTES) < self.splits:
+            return False
+        if form.operand is torch.int8 and self.tile_m > 32 and self.tile_m % 16:  # no such instruction
+            return False
+        return self.splits == 1 or 4 * self.tile_m * self.tile_n <= self.stages(form) * self._stage_bytes(
+            form
+        )
 
-TILINGS = (
-    Tiling(tile_m=192, consumers=2, blocks=2, stages=5, cluster_m=2, store_rows=32),
-    Tiling(tile_m=192, consumers=2, blocks=2, stages=4, cluster_n=2),
-    Tiling(tile_m=256, consumers=2, blocks=1, stages=5, cluster_n=2, store_rows=32),
-    Tiling(tile_m=128, consumers=2, blocks=1, stages=7),
-    Tiling(tile_m=64, consumers=1, blocks=1, stages=16),
-    Tiling(tile_m=16, consumers=1, blocks=1, stages=24, store_rows=16),
-)
+    def grid(self, m: int, n: int) -> int:
+        """Blocks for one tile each, counting those that only complete a cluster."""
+        down, across = ceil_div(m, self.tile_m * self.cluster_m), ceil_div(n, self.tile_n * self.cluster_n)
+        return down * across * self.cluster
 
+    def defines(self, form: Form) -> dict[str, object]:
+        sums = range(self.tile_m // 2)
+        return {
+            **{name.upper(): value for name, value in vars(self).items() if name != "most_stages"},
+            **form.defines(self.SOURCE),
+            "STAGES": self.stages(form),
+            "CHUNK_ROWS": self._chunk_rows(form),
+            "SHARED_BYTES": self.shared_bytes(form),
+            "SUM_NAMES": ",".join(f"%{4 + i}" for i in sums),
+            "SUM_OPERANDS": ",".join(f"D({i})" for i in sums),
+        }
 
-@functools.lru_cache(maxsize=4096)
-def choose_tiling(m: int, n: int, multiprocessors: int) -> Tiling:
-    """The tiling whose last wave of tiles should end first."""
-    return min(TILINGS, key=lambda tiling: _ceil_div(tiling.tiles(m, n), multiprocessors) * tiling.cycles())
-
-
-@functools.cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@functools.cache
-def _load(tiling: Tiling, dtype: torch.dtype, device: int) -> Kernel:
-    cubin = jit.cached_cubin(NAME, ARCH, tiling.defines(dtype))
-    return Kernel(cubin, NAME, (None, None, POINTER, POINTER, INT, INT, INT), device, tiling.shared_bytes)
-
-
-def _is_aligned(matrix: torch.Tensor) -> bool:
-    row_stride, column_stride = matrix.stride()
-    rows_apart = row_stride >= matrix.shape[1] and row_stride % ROW_ALIGNMENT == 0
-    return column_stride == 1 and rows_apart and matrix.data_ptr() % 16 == 0
-
-
-def _aligned_empty(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    padding = -columns % ROW_ALIGNMENT
-    matrix = like.new_empty((rows, columns + padding))
-    return matrix[:, :columns] if padding else matrix
-
-
-def sparse_gemm(
-    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, n: int, tiling: Tiling | None = None
-) -> torch.Tensor:
-    """x[m, k] times the first n rows of the packed weight, transposed, plus bias. No size may be 0."""
-    m, k = x.shape
-    device = x.get_device()
-    multiprocessors = _multiprocessors(device)
-    tiling = tiling or choose_tiling(m, n, multiprocessors)
-    if not _is_aligned(x):
-        x = _aligned_empty(x, m, k).copy_(x)
-    if bias is not None:
-        bias = bias.contiguous()
-    y = _aligned_empty(x, m, n)
-
-    _load(tiling, x.dtype, device)(
-        min(tiling.tiles(m, n), multiprocessors // tiling.cluster * tiling.cluster),
-        128 * (tiling.consumers + 1),
-        tensor_map(x, tiling.tile_m // tiling.cluster_n),
-        tensor_map(y, tiling.store_rows),
-        packed.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        m,
-        n,
-        k,
-    )
-    return y.clone(memory_format=torch.contiguous_format) if n % ROW_ALIGNMENT else y
+    def bind(self, kernel: Kernel, form: Form, product: Product, stream: int) -> Launch:
+        m, n, device, rows = product.m, product.n, kernel.device, self._chunk_rows(form)
+        x_box, blocks = (ceil_div(self.tile_m, 8 * self.cluster_n) * 8, STEP_BYTES), self.grid(m, n)
+        x = tensor_map(device, product.x, 1, (m, product.k_bytes), product.x_stride, x_box)
+        y = residual = x_scale = NO_MAP
+        if self.splits == 1:
+            blocks = min(blocks, kernel.capacity(self.cluster))
+            y = tensor_map(device, product.y, 2, (m, n), product.y_stride, (rows, 64))
+            if form.residual:
+                residual = tensor_map(
+                    device, product.residual, 2, (m, n), product.residual_stride, (rows, 64)
+                )
+            if form.scaled:
+                x_scale = tensor_map(device, product.x_scale, 4, (1, m), ceil_div(m, 4) * 16, (1, rows))
+        return Launch(
+            kernel, blocks, stream, product, ctypes.create_string_buffer(x + y + residual + x_scale)
+        )

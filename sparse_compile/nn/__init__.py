@@ -1,5 +1,6 @@
 """What a model's owner touches."""
 
+from sparse_compile.nn import copies, products, views  # noqa: F401  (they register the weight's ops)
 from sparse_compile.nn.convert import NotAcceleratedWarning, densify_, sparsify_
 from sparse_compile.nn.weight import Sparse24Weight
 

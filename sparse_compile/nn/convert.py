@@ -1,58 +1,25 @@
 """Packs and unpacks a model's weights in place."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-import torch
 from torch import nn
 
+from sparse_compile.nn import checkpoints, slots
+from sparse_compile.nn.reasons import shortfall
+from sparse_compile.nn.slots import Slot
 from sparse_compile.nn.weight import Sparse24Weight
 from sparse_compile.ops import pattern
-from sparse_compile.ops.backends import BACKENDS
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 class NotAcceleratedWarning(UserWarning):
     """Some weights were left dense, or run on a slower back end than their GPU could have had."""
 
 
-class _Slot(NamedTuple):
-    """A place where a module holds a parameter."""
-
-    module: nn.Module
-    module_name: str
-    attribute: str
-
-    @property
-    def weight(self) -> torch.Tensor:
-        return getattr(self.module, self.attribute)
-
-    def __str__(self) -> str:
-        return f"{self.module_name or type(self.module).__name__}: {self.attribute}"
-
-
-def _linear_weights(model: nn.Module) -> Iterator[_Slot]:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            yield _Slot(module, name, "weight")
-        elif isinstance(module, nn.MultiheadAttention):
-            yield from (_Slot(module, name, a) for a in _ATTENTION_WEIGHTS if getattr(module, a) is not None)
-
-
-def _holders(model: nn.Module) -> dict[int, list[_Slot]]:
-    """All the places of each parameter, by its id: more than one where weights are tied."""
-    holders: dict[int, list[_Slot]] = {}
-    for name, module in model.named_modules():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            holders.setdefault(id(parameter), []).append(_Slot(module, name, attribute))
-    return holders
-
-
-def _check(slot: _Slot, prune: bool) -> None:
+def _check(slot: Slot, prune: bool) -> None:
     weight = slot.weight
     if not isinstance(weight, nn.Parameter):
         raise ValueError(
@@ -68,18 +35,14 @@ def _check(slot: _Slot, prune: bool) -> None:
         raise ValueError(f"{slot} is not 2:4 ({where}); pass prune=True")
 
 
-def _warn_if_slow(weights: list[Sparse24Weight]) -> None:
-    for device, dtype, backend in {(weight.device, weight.dtype, weight.backend) for weight in weights}:
-        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        if backend == "reference":
-            reason = BACKENDS["cusparselt"].obstacle(device, dtype)
-            message = f"2:4 weights use the reference back end, which is not accelerated: {reason}"
-        elif backend == "cusparselt" and is_hopper:
-            reason = BACKENDS["sm90"].obstacle(device, dtype)
-            message = f"2:4 weights use cuSPARSELt, not the faster kernel for this card: {reason}"
-        else:
-            continue
-        warnings.warn(message, NotAcceleratedWarning, stacklevel=3)
+def _warn_if_slow(weights: dict[str, Sparse24Weight]) -> None:
+    names: dict[str, list[str]] = {}
+    for key, weight in weights.items():
+        if reason := shortfall(weight):
+            names.setdefault(reason, []).append(key)
+    for reason, keys in names.items():
+        listed = ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+        warnings.warn(f"2:4 weights ({listed}) use {reason}", NotAcceleratedWarning, stacklevel=3)
 
 
 def sparsify_(
@@ -88,27 +51,33 @@ def sparsify_(
     prune: bool = False,
     filter: Callable[[nn.Module, str], bool] | None = None,
     backend: str | None = None,
+    quantize: str | None = None,
 ) -> Model:
     """Replaces the weights of `nn.Linear` and `nn.MultiheadAttention` layers by frozen, packed 2:4 weights.
 
     Args:
         prune: keep the two largest magnitudes in each four columns. Without it, weights must be 2:4 already.
         filter: given a layer and its name, says whether to convert it. The default is every layer.
-        backend: "sm90", "cusparselt" or "reference". The default is the best that each weight's device has.
+        backend: "sm90", "sm80", "cusparselt", "dense" or "reference". By default, each weight's best.
+        quantize: "int8" or "fp8": weights get a scale for each output, and inputs one for each token.
 
     Raises:
         ValueError: naming the first layer that cannot be converted. The model is then unchanged.
     """
     chosen = [
-        slot for slot in _linear_weights(model) if filter is None or filter(slot.module, slot.module_name)
+        slot
+        for slot in slots.linear_weights(model)
+        if filter is None or filter(slot.module, slot.module_name)
     ]
     if not chosen:
         message = "sparsify_ changed nothing: no nn.Linear or nn.MultiheadAttention was selected"
         warnings.warn(message, NotAcceleratedWarning, stacklevel=2)
-    holders, selected = _holders(model), set(chosen)
+    holders, selected = slots.holders(model), set(chosen)
     packed: dict[int, Sparse24Weight] = {}
     for slot in chosen:
         weight = slot.weight
+        if isinstance(weight, Sparse24Weight) and quantize not in (None, weight.quantize):
+            raise ValueError(f"{slot} is packed already, and not as {quantize}; call densify_ first")
         if isinstance(weight, Sparse24Weight) or id(weight) in packed:
             continue
         if others := [other for other in holders.get(id(weight), []) if other not in selected]:
@@ -118,11 +87,11 @@ def sparsify_(
         _check(slot, prune)
         try:
             dense = pattern.prune(weight.detach()) if prune else weight
-            packed[id(weight)] = Sparse24Weight.from_dense(dense, backend)
+            packed[id(weight)] = Sparse24Weight.from_dense(dense, backend, quantize)
         except ValueError as error:
             raise ValueError(f"{slot}: {error}") from None
     if backend is None:
-        _warn_if_slow(list(packed.values()))
+        _warn_if_slow({holders[key][0].key: weight for key, weight in packed.items()})
 
     # Nothing below can fail, so a refusal above has left the model as it was.
     for key, weight in packed.items():
@@ -132,12 +101,16 @@ def sparsify_(
 
 def densify_(model: Model) -> Model:
     """Replaces each packed weight by a trainable dense parameter with the same values, zeros included."""
-    for slots in _holders(model).values():
-        if isinstance(weight := slots[0].weight, Sparse24Weight):
-            _install(nn.Parameter(weight.to_dense()), slots)
+    for places in slots.holders(model).values():
+        if isinstance(weight := places[0].weight, Sparse24Weight):
+            _install(nn.Parameter(weight.to_dense()), places)
     return model
 
 
-def _install(parameter: nn.Parameter, slots: list[_Slot]) -> None:
-    for slot in slots:
+def _install(parameter: nn.Parameter, places: list[Slot]) -> None:
+    for slot in places:
         setattr(slot.module, slot.attribute, parameter)
+        if isinstance(parameter, Sparse24Weight):
+            checkpoints.add_hooks(slot.module)
+        else:
+            checkpoints.remove_hooks(slot.module)

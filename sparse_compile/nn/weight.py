@@ -1,4 +1,4 @@
-"""The packed weight.
+"""The packed weight. What torch's ops do with it is in `products`, `views` and `copies`.
 
 It is a tensor subclass rather than a layer because some parents never call their linears:
 `nn.MultiheadAttention` multiplies by the weights itself, and `nn.TransformerEncoderLayer` hands them to one
@@ -8,26 +8,36 @@ fused dense op unless one of them overrides `__torch_function__`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from sparse_compile.nn import unfused
-from sparse_compile.ops import pattern
-from sparse_compile.ops.backends import BACKENDS, best_backend
-from sparse_compile.ops.linear import linear24, unpack24
+from sparse_compile.nn import shortcut
+from sparse_compile.nn.stored import FORMAT, Stored, check_format
+from sparse_compile.ops import direct, pattern
+from sparse_compile.ops.backends import BACKENDS, backend_for
+from sparse_compile.ops.linear import fused24, linear24, unpack24
+from sparse_compile.ops.quantize import SCHEMES, quantize_input, quantize_rows
 
-aten = torch.ops.aten
+Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-STORED_FORMAT = 1
+_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
-@dataclass(frozen=True)
-class View:
+def handles(*ops: Any) -> Callable[[Handler], Handler]:
+    """Registers what these aten ops do when they meet a packed weight."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+class View(NamedTuple):
     """How a tensor reads the packed bytes: some rows of them, maybe transposed, maybe repeated in a batch."""
 
     backend: str
@@ -37,16 +47,20 @@ class View:
     first_row: int = 0
     partial: bool = False  # the bytes hold other rows too
     transposed: bool = False
+    quantized: torch.dtype | None = None  # the type of the bytes, if it is not `dtype`
 
 
 class Sparse24Weight(torch.Tensor):
-    """A frozen 2:4 matrix in about 9/16 of the dense memory. Products with its transpose run sparse."""
+    """A frozen, packed 2:4 matrix. Products with its transpose run sparse."""
 
     packed: torch.Tensor
+    scale: torch.Tensor | None  # of an 8-bit weight: one for each packed row, up to the last that is read
     reads: View
 
     @staticmethod
-    def __new__(cls, packed: torch.Tensor, reads: View, batch: Sequence[int] = ()) -> Sparse24Weight:
+    def __new__(
+        cls, packed: torch.Tensor, reads: View, batch: Sequence[int] = (), scale: torch.Tensor | None = None
+    ) -> Sparse24Weight:
         step = -1 if reads.transposed else 1
         return torch.Tensor._make_wrapper_subclass(
             cls,
@@ -56,34 +70,103 @@ class Sparse24Weight(torch.Tensor):
             device=packed.device,
         )
 
-    def __init__(self, packed: torch.Tensor, reads: View, batch: Sequence[int] = ()) -> None:
-        self.packed = packed
-        self.reads = reads
+    def __init__(
+        self, packed: torch.Tensor, reads: View, batch: Sequence[int] = (), scale: torch.Tensor | None = None
+    ) -> None:
+        self.packed, self.reads, self.scale = packed, reads, scale
 
     @classmethod
-    def from_dense(cls, weight: torch.Tensor, backend: str | None = None) -> Sparse24Weight:
-        """Packs a matrix that is 2:4 already, for the best back end of its device unless one is named."""
+    def from_dense(
+        cls, weight: torch.Tensor, backend: str | None = None, quantize: str | None = None
+    ) -> Sparse24Weight:
+        """Packs a matrix that is 2:4 already, for the best back end of its device unless one is named.
+
+        With `quantize`, "int8" or "fp8", each row is rounded to 8 bits with a scale of its own.
+        """
         weight = weight.detach()
         if where := pattern.violation(weight):
             raise ValueError(f"weight is not 2:4 ({where})")
-        backend = backend or best_backend(weight.device, weight.dtype)
+        if quantize is None:
+            return cls.from_entries(weight, None, weight.dtype, backend)
+        if quantize not in SCHEMES:
+            raise ValueError(f"quantize must be one of {', '.join(map(repr, SCHEMES))}, not {quantize!r}")
+        entries, scale = quantize_rows(weight, SCHEMES[quantize])
+        return cls.from_entries(entries, scale.flatten(), weight.dtype, backend)
+
+    @classmethod
+    def from_entries(
+        cls, entries: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, backend: str | None = None
+    ) -> Sparse24Weight:
+        """The inverse of `entries`. It does not check the pattern."""
+        (rows, columns), quantized = entries.shape, None if scale is None else entries.dtype
+        backend = backend or backend_for(rows, columns, entries.device, dtype, quantized)
         if backend not in BACKENDS:
             raise ValueError(f"there is no back end {backend!r}; choose from {', '.join(BACKENDS)}")
-        if obstacle := BACKENDS[backend].obstacle(weight.device, weight.dtype):
+        if obstacle := BACKENDS[backend].obstacle(entries.device, dtype, quantized):
             raise ValueError(f"the {backend} back end cannot run here: {obstacle}")
-        rows, columns = weight.shape
-        return cls(BACKENDS[backend].pack(weight), View(backend, weight.dtype, rows, columns))
+        packed = BACKENDS[backend].pack(entries.to(quantized or dtype))
+        return cls(packed, View(backend, dtype, rows, columns, quantized=quantized), scale=scale)
 
     @property
     def backend(self) -> str:
-        """One of sm90, cusparselt and reference, which is not accelerated."""
+        """One of sm90, sm80, cusparselt, dense and reference, which is not accelerated."""
         return self.reads.backend
 
-    def to_dense(self) -> torch.Tensor:  # type: ignore[override]
+    @property
+    def quantize(self) -> str | None:
+        """ "int8", "fp8" or None."""
+        return next((name for name, dtype in SCHEMES.items() if dtype is self.reads.quantized), None)
+
+    def entries(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The rows as they are stored, with their zeros, and if they are 8-bit their scales."""
         view = self.reads
-        rows = unpack24(self.packed, view.first_row + view.rows, view.columns, view.dtype, view.backend)
-        dense = rows[view.first_row :]
-        return (dense.t() if view.transposed else dense).expand(self.shape)
+        if view.backend == "dense":
+            return self.packed.clone(), None
+        stored, last_row = view.quantized or view.dtype, view.first_row + view.rows
+        rows = unpack24(self.packed, last_row, view.columns, stored, view.backend)[view.first_row :]
+        return rows, None if self.scale is None else self.scale[view.first_row :].clone()
+
+    def to_dense(self) -> torch.Tensor:  # type: ignore[override]
+        dense, scale = self.entries()
+        if scale is not None:
+            dense = (dense.float() * scale[:, None]).to(self.dtype)
+        return (dense.t() if self.reads.transposed else dense).expand(self.shape)
+
+    def to_stored(self) -> Stored:
+        return Stored.of(*whole(self, "saving").entries())
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """x times the transpose of the rows, plus bias. With 8-bit rows, it gives no gradient."""
+        view = self.reads
+        _check_input(x, view.dtype, view)
+        if view.backend == "dense":
+            return F.linear(x, self.packed, bias)
+        if view.quantized is None:
+            return self._product(x, None, bias)
+        return self._product(*quantize_input(x, view.quantized, BACKENDS[view.backend].has_kernels), bias)
+
+    def scaled_linear(
+        self, q: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The product alone, for an input that is 8-bit already, with one fp32 scale for each of its rows."""
+        view = whole(self, "scaled_linear").reads
+        if view.quantized is None:
+            raise ValueError("scaled_linear needs a weight that was packed with quantize=")
+        _check_input(q, view.quantized, view)
+        return self._product(q, scale, bias)
+
+    def _product(
+        self, x: torch.Tensor, x_scale: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        view = self.reads
+        operands = x, self.packed, None if view.first_row else bias, view.first_row + view.rows, view.backend
+        if self.scale is None:
+            y = linear24(*operands)
+        else:
+            y = fused24(*operands, x_scale, self.scale, view.dtype, "none", None, "")
+        if not view.first_row:
+            return y
+        return y[..., view.first_row :].contiguous() if bias is None else y[..., view.first_row :] + bias
 
     @property
     def data(self) -> torch.Tensor:
@@ -91,10 +174,11 @@ class Sparse24Weight(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        raise _refusal("assigning to .data")  # torch would accept it, and leave the packed bytes in use
+        raise refusal("assigning to .data")  # torch would accept it, and leave the packed bytes in use
 
     def share_memory_(self) -> Sparse24Weight:
-        self.packed.share_memory_()  # this tensor's own storage has no data
+        for name in self.__tensor_flatten__()[0]:  # this tensor's own storage has no data
+            getattr(self, name).share_memory_()
         return self
 
     def is_shared(self) -> bool:
@@ -102,24 +186,25 @@ class Sparse24Weight(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         backend = "reference (not accelerated)" if self.backend == "reference" else self.backend
-        return f"Sparse24Weight({tuple(self.shape)}, {self.dtype}, device={self.device}, backend={backend})"
+        dtype = f"{self.dtype} as {self.quantize}" if self.quantize else self.dtype
+        return f"Sparse24Weight({tuple(self.shape)}, {dtype}, device={self.device}, backend={backend})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # torch 2.11 keys its compile cache on a fake tensor's pickle, which must therefore name the layout.
         if is_fake(self.packed):
-            return Sparse24Weight, (self.packed, self.reads, tuple(self.shape[:-2]))
-        values, positions = pattern.compress(_whole(self, "saving").to_dense())
+            return Sparse24Weight, (self.packed, self.reads, tuple(self.shape[:-2]), self.scale)
+        values, positions, columns, scale = self.to_stored()
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return load_weight, (STORED_FORMAT, values, positions, self.shape[1], is_parameter)
+        return load_weight, (FORMAT, values, positions, columns, is_parameter, scale, self.dtype)
 
     def __tensor_flatten__(self) -> tuple[list[str], View]:
-        return ["packed"], self.reads
+        return ["packed"] if self.scale is None else ["packed", "scale"], self.reads
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], reads: View, size: Sequence[int], stride: Sequence[int]
     ) -> Sparse24Weight:
-        return Sparse24Weight(inner["packed"], reads, size[:-2])
+        return Sparse24Weight(inner["packed"], reads, size[:-2], inner.get("scale"))
 
     def _stable_hash_for_caching(self) -> str:
         """What later releases key their compile cache on."""
@@ -127,202 +212,73 @@ class Sparse24Weight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_linear = func is F.linear and not kwargs and type(args[1]) is cls
+        if is_linear and not torch.compiler.is_compiling() and (y := shortcut.linear(*args)) is not None:
+            return y
         with torch._C.DisableTorchFunctionSubclass():
-            # A short cut past the dispatcher, which would reach the same op in three more Python calls.
-            if func is F.linear and not kwargs and _is_plain_linear(*args):
-                return _times_transpose(*args)
+            # The dispatcher would reach the same op, but add the bias apart where x is not contiguous.
+            if is_linear and _is_plain_linear(*args):
+                return args[1].linear(args[0], *args[2:])
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in _VIEWS:
-            return return_and_correct_aliasing(func, args, kwargs, _VIEWS[func](*args, **kwargs))
-        if func in _OTHERS:
-            return _OTHERS[func](*args, **kwargs)
+        if handler := _HANDLERS.get(func):
+            result = handler(*args, **kwargs)
+            return return_and_correct_aliasing(func, args, kwargs, result) if func.is_view else result
         # Under inference_mode, ops such as linear and matmul arrive whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        raise _refusal(str(func))
+        raise refusal(str(func))
+
+
+def _is_plain_linear(x: torch.Tensor, weight: Sparse24Weight, bias: torch.Tensor | None = None) -> bool:
+    return (
+        not weight.reads.transposed
+        and not weight.requires_grad  # the op would silently give it no gradient
+        and (bias is None or bias.shape == (weight.reads.rows,))
+        and (weight.scale is None or not direct.needs_gradient(x, bias))
+        and not torch._C._is_any_autocast_enabled()
+        and not torch.compiler.is_exporting()  # an exported graph names no back end, so it runs on any device
+    )
+
+
+def _check_input(x: torch.Tensor, dtype: torch.dtype, view: View) -> None:
+    if x.dtype != dtype:
+        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {x.dtype} and {dtype}")
+    if x.ndim == 0 or x.shape[-1] != view.columns:
+        shapes = f"{'x'.join(map(str, x.shape))} and {view.columns}x{view.rows}"
+        raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({shapes})")
 
 
 def load_weight(
-    stored_format: int, values: torch.Tensor, positions: torch.Tensor, columns: int, is_parameter: bool
+    stored_format: int,
+    values: torch.Tensor,
+    positions: torch.Tensor,
+    columns: int,
+    is_parameter: bool,
+    scale: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Rebuilds a pickled weight. Checkpoints name this function, so it must keep its name and module."""
-    if stored_format > STORED_FORMAT:
-        raise ValueError(
-            f"this 2:4 weight is stored in format {stored_format}; upgrade sparse-compile to read it"
-        )
-    weight = Sparse24Weight.from_dense(pattern.expand(values, positions)[:, :columns])
+    check_format(stored_format)
+    entries = Stored(values, positions, columns, scale).entries()
+    weight = Sparse24Weight.from_entries(entries, scale, dtype or values.dtype)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
 torch.serialization.add_safe_globals([load_weight])
 
 
-def _refusal(operation: str) -> NotImplementedError:
+def refusal(operation: str) -> NotImplementedError:
     return NotImplementedError(
         f"a packed 2:4 weight does not support {operation}; leave its layer out with sparsify_'s filter, "
         "or call sparse_compile.densify_(model) first"
     )
 
 
-def _whole(weight: Sparse24Weight, operation: str) -> Sparse24Weight:
+def whole(weight: Sparse24Weight, operation: str) -> Sparse24Weight:
     if weight.reads.transposed or weight.ndim != 2:
-        raise _refusal(f"{operation} once it is transposed or expanded")
+        raise refusal(f"{operation} once it is transposed or expanded")
     return weight
-
-
-# Products
-
-
-def _is_plain_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
-    return (
-        isinstance(weight, Sparse24Weight)
-        and not weight.reads.transposed
-        and not weight.requires_grad  # the op would silently give it no gradient
-        and (bias is None or bias.shape == (weight.reads.rows,))
-        and not torch.is_autocast_enabled(x.device.type)
-    )
-
-
-def _times_transpose(
-    x: torch.Tensor, weight: Sparse24Weight, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    view = weight.reads
-    if x.dtype != view.dtype:
-        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {x.dtype} and {view.dtype}")
-    if x.ndim == 0 or x.shape[-1] != view.columns:
-        shapes = f"{'x'.join(map(str, x.shape))} and {view.columns}x{view.rows}"
-        raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({shapes})")
-    if view.first_row == 0:
-        return linear24(x, weight.packed, bias, view.rows, view.backend)
-    y = linear24(x, weight.packed, None, view.first_row + view.rows, view.backend)[..., view.first_row :]
-    return y.contiguous() if bias is None else y + bias
-
-
-def _product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if isinstance(left, Sparse24Weight):
-        raise _refusal("being the left factor of a product")
-    assert isinstance(right, Sparse24Weight)
-    if right.reads.transposed:
-        return _times_transpose(left, right, bias)
-    # x @ W sums along the axis that is not 2:4. Autograd asks for it, to reach a frozen layer's input.
-    y = left @ right.to_dense()
-    return y if bias is None else y + bias
-
-
-def _addmm(
-    bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: float = 1, alpha: float = 1
-) -> torch.Tensor:
-    if beta == alpha == 1 and bias.shape == right.shape[1:]:
-        return _product(left, right, bias)
-    y = alpha * _product(left, right)
-    return y + beta * bias if beta else y
-
-
-# Copies
-
-
-def _clone(weight: Sparse24Weight, memory_format: object = None) -> Sparse24Weight:
-    return Sparse24Weight(weight.packed.clone(), weight.reads, weight.shape[:-2])
-
-
-def _to_copy(
-    weight: Sparse24Weight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
-) -> torch.Tensor:
-    """Another device or dtype may mean another back end, so the weight is packed again."""
-    view = replace(weight.reads, transposed=False)
-    dense = Sparse24Weight(weight.packed, view).to_dense().to(device=device, dtype=dtype)
-    if not dense.is_floating_point():
-        raise _refusal(f"conversion to {dtype}")
-    backend = best_backend(dense.device, dense.dtype)
-    reads = replace(weight.reads, backend=backend, dtype=dense.dtype, first_row=0, partial=False)
-    return Sparse24Weight(BACKENDS[backend].pack(dense), reads, weight.shape[:-2])
-
-
-def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    """What load_state_dict calls, with a packed weight on either side."""
-    dense = source.to_dense()
-    if not isinstance(target, Sparse24Weight):
-        return target.copy_(dense)
-    if target.reads.partial:
-        raise _refusal("writing to some of its rows")
-    dense = dense.to(target.device, target.dtype).expand(_whole(target, "being written").shape)
-    target.packed.copy_(Sparse24Weight.from_dense(dense, target.backend).packed)
-    return target
-
-
-# Views
-
-
-def _alias(weight: Sparse24Weight) -> Sparse24Weight:
-    return Sparse24Weight(weight.packed.detach(), weight.reads, weight.shape[:-2])
-
-
-def _transpose(weight: Sparse24Weight, first: int = -2, second: int = -1) -> Sparse24Weight:
-    if {first % weight.ndim, second % weight.ndim} != {weight.ndim - 2, weight.ndim - 1}:
-        raise _refusal("transposing other than its rows with its columns")
-    reads = replace(weight.reads, transposed=not weight.reads.transposed)
-    return Sparse24Weight(weight.packed.detach(), reads, weight.shape[:-2])
-
-
-def _permute(weight: Sparse24Weight, order: Sequence[int]) -> Sparse24Weight:
-    moved = [axis for axis, source in enumerate(order) if axis != source % weight.ndim]
-    if len(moved) > 2:
-        raise _refusal("this permutation")
-    return _transpose(weight, *moved) if moved else _alias(weight)
-
-
-def _rebatch(weight: Sparse24Weight, size: Sequence[int], implicit: bool = False) -> Sparse24Weight:
-    """matmul repeats the weight for each matrix of an input whose batch it cannot fold into the rows."""
-    if tuple(size[-2:]) != weight.shape[-2:] or -1 in size[:-2]:
-        raise _refusal(f"a view of shape {tuple(size)}")
-    return Sparse24Weight(weight.packed.detach(), weight.reads, size[:-2])
-
-
-def _slice(
-    weight: Sparse24Weight, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Sparse24Weight:
-    """Cross-attention splits its input projection by rows."""
-    view = _whole(weight, "slicing").reads
-    kept = range(weight.shape[dim])[start:end:step]
-    if len(kept) == weight.shape[dim]:
-        return _alias(weight)
-    if dim % 2 or step != 1:
-        raise _refusal("slicing other than a run of rows")
-    start = view.first_row + kept.start
-    packed, first_row = BACKENDS[view.backend].narrow(weight.packed, start, start + len(kept))
-    return Sparse24Weight(packed, replace(view, rows=len(kept), first_row=first_row, partial=True))
-
-
-def _split(weight: Sparse24Weight, sizes: int | Sequence[int], dim: int = 0) -> list[Sparse24Weight]:
-    if isinstance(sizes, int):
-        sizes = [sizes] * -(-weight.shape[dim] // sizes)
-    return [_slice(weight, dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
-
-
-_VIEWS: dict[Any, Callable[..., Any]] = {
-    aten.alias.default: _alias,
-    aten.detach.default: _alias,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    aten.expand.default: _rebatch,
-    aten.view.default: _rebatch,
-    aten.slice.Tensor: _slice,
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split,
-}
-
-_OTHERS: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
-    aten.addmm.default: _addmm,
-    aten.clone.default: _clone,
-    aten._to_copy.default: _to_copy,
-    aten.copy_.default: _copy_,
-    aten._native_multi_head_attention.default: unfused.multi_head_attention,
-    aten._transformer_encoder_layer_fwd.default: unfused.encoder_layer,
-}

@@ -1,10 +1,15 @@
-"""The packed layout that Hopper's sparse tensor cores read: bytes of shape [n / 64, k / 64, block].
+"""The packed layout that sparse tensor cores read: bytes of shape [n / 64, k / width, block].
 
-A block covers 64x64 entries, with zeros beyond the weight's edges. It holds
-- the 64x32 kept values, as 8x8 core matrices ordered by (k half, row band, column band);
-- one 32-bit word of positions for each of a warpgroup's threads. Thread 4g + t of warp w describes columns
-  16t to 16t + 15, of row 16w + g in the low half and of row 16w + g + 8 in the high half.
+A block covers 64 rows and `width` columns, with zeros beyond the weight's edges: 128 columns of an 8-bit
+weight, and 64 of any other. It holds
+- the kept values, as core matrices of 8 rows, ordered by (k half, row band, column band);
+- their positions, as 32-bit words for each thread of a warpgroup, where thread 4g + t of warp w serves rows
+  16w + g and 16w + g + 8. In an 8-bit weight it has a word for each k half, which describes 32 columns from
+  32 * (t // 2), of its row number t % 2. In any other its one word describes 16 columns from 16t: of the
+  first row in the low half, and of the second in the high half.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,33 +17,67 @@ import torch.nn.functional as F
 from sparse_compile.ops import pattern
 
 EDGE = 64
-_POSITION_BYTES = 512
 
-# (block row, row band, row, block column, k half, column band, column)
-_VALUE_AXES = (0, 3, 4, 1, 5, 2, 6)
-# (block row, warp, half of the word, g, block column, t, byte of the half)
-_POSITION_AXES = (0, 4, 1, 3, 5, 2, 6)
+
+class _Arrangement(NamedTuple):
+    """How a block's rows and columns split into axes, and the order of those axes in memory."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    order: tuple[int, ...]  # of (block row, *rows, block column, *columns)
+
+    def apply(self, matrix: torch.Tensor, down: int, across: int) -> torch.Tensor:
+        return matrix.reshape(down, *self.rows, across, *self.columns).permute(self.order).flatten(2)
+
+    def undo(self, blocks: torch.Tensor) -> torch.Tensor:
+        down, across, _ = blocks.shape
+        sizes = down, *self.rows, across, *self.columns
+        split = blocks.reshape([sizes[axis] for axis in self.order])
+        return split.movedim(tuple(range(len(sizes))), self.order).flatten(len(self.rows) + 1).flatten(0, -2)
+
+
+def _width(dtype: torch.dtype) -> int:
+    return 128 if dtype.itemsize == 1 else 64
+
+
+def _values(dtype: torch.dtype) -> _Arrangement:
+    # (row band, row), (k half, column band, column)
+    return _Arrangement((8, 8), (2, 2, _width(dtype) // 8), (0, 3, 4, 1, 5, 2, 6))
+
+
+def _positions(dtype: torch.dtype) -> _Arrangement:
+    if dtype.itemsize == 1:  # (w, t % 2, g), (k half, t // 2, byte)
+        return _Arrangement((4, 2, 8), (2, 2, 4), (0, 4, 1, 3, 6, 2, 5, 7))
+    return _Arrangement((4, 2, 8), (4, 2), (0, 4, 1, 3, 5, 2, 6))  # (w, half of the word, g), (t, byte)
 
 
 def packed_shape(n: int, k: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    return -(-n // EDGE), -(-k // EDGE), EDGE * EDGE // 2 * dtype.itemsize + _POSITION_BYTES
+    width = _width(dtype)
+    return -(-n // EDGE), -(-k // width), EDGE * width * (4 * dtype.itemsize + 1) // 8
 
 
 def pack(weight: torch.Tensor) -> torch.Tensor:
-    n, k = weight.shape
-    down, across, _ = packed_shape(n, k, weight.dtype)
-    values, nibbles = pattern.compress(F.pad(weight, (0, -k % EDGE, 0, -n % EDGE)))
-    positions = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    values = values.reshape(down, 8, 8, across, 2, 2, 8).permute(_VALUE_AXES).flatten(2)
-    positions = positions.reshape(down, 4, 2, 8, across, 4, 2).permute(_POSITION_AXES).flatten(2)
-    return torch.cat([values.view(torch.uint8), positions], -1)
+    (n, k), dtype = weight.shape, weight.dtype
+    down, across, _ = packed_shape(n, k, dtype)
+    values, nibbles = pattern.compress(F.pad(weight, (0, -k % _width(dtype), 0, -n % EDGE)))
+    positions = _positions(dtype).apply(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, down, across)
+    return torch.cat([_values(dtype).apply(values, down, across).view(torch.uint8), positions], -1)
+
+
+def _split(packed: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    value_bytes = EDGE * _width(dtype) // 2 * dtype.itemsize
+    return packed[..., :value_bytes].view(dtype), packed[..., value_bytes:]
+
+
+def cast(packed: torch.Tensor, old: torch.dtype, new: torch.dtype) -> torch.Tensor:
+    """The same weight in another type. Neither may be 8-bit."""
+    values, positions = _split(packed, old)
+    return torch.cat([values.to(new).view(torch.uint8), positions], -1)
 
 
 def unpack(packed: torch.Tensor, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
-    down, across, _ = packed.shape
-    values = packed[..., :-_POSITION_BYTES].view(dtype).reshape(down, across, 2, 8, 2, 8, 8)
-    values = values.movedim(tuple(range(7)), _VALUE_AXES).reshape(down * EDGE, across * 16, 2)
-    positions = packed[..., -_POSITION_BYTES:].reshape(down, across, 4, 8, 4, 2, 2)
-    positions = positions.movedim(tuple(range(7)), _POSITION_AXES).reshape(down * EDGE, across * 8)
+    values, positions = _split(packed, dtype)
+    values, positions = _values(dtype).undo(values), _positions(dtype).undo(positions)
     nibbles = torch.stack([positions & 15, positions >> 4], -1).flatten(1)
-    return pattern.expand(values, nibbles)[:n, :k].clone(memory_format=torch.contiguous_format)
+    dense = pattern.expand(values.unflatten(1, (-1, 2)), nibbles)
+    return dense[:n, :k].clone(memory_format=torch.contiguous_format)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 def _groups(weight: torch.Tensor) -> torch.Tensor:
     """[n, k] -> [n, groups, 4], with zeros to complete the last group."""
+    if weight.itemsize == 1:
+        weight = weight.half()  # which is exact; torch has few ops for float8
     return F.pad(weight, (0, -weight.shape[1] % 4)).unflatten(1, (-1, 4))
 
 
@@ -43,10 +45,12 @@ def compress(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     groups = _groups(weight)
     kept = _largest_two(groups).byte()
     first, second = kept.argmax(-1), 3 - kept.flip(-1).argmax(-1)
-    return groups.gather(-1, torch.stack([first, second], -1)), (first | second << 2).byte()
+    values = groups.gather(-1, torch.stack([first, second], -1))
+    return values.to(weight.dtype), (first | second << 2).byte()
 
 
 def expand(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """The inverse of `compress`, as [n, 4 * groups]."""
     columns = torch.stack([positions & 3, positions >> 2], -1).long()
-    return values.new_zeros((*positions.shape, 4)).scatter_(-1, columns, values).flatten(1)
+    bits = values.view(torch.uint8) if values.itemsize == 1 else values
+    return bits.new_zeros((*positions.shape, 4)).scatter_(-1, columns, bits).flatten(1).view(values.dtype)

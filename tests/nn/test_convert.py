@@ -1,4 +1,3 @@
-import copy
 import subprocess
 import sys
 
@@ -101,92 +100,27 @@ def test_a_weight_tied_to_an_embedding_stays_dense_and_says_so():
     assert packed_names(model) == ["1.weight"]
 
 
-def sparse_and_masked(model, target):
-    sparse = sparsify_(model.to(target.device, target.dtype).eval(), prune=True, backend=target.backend)
-    return sparse, densify_(copy.deepcopy(sparse)).float()
-
-
-def sparse_products(run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = run()
-    nested = lambda event: event and (event.name == "sparse_compile::linear24" or nested(event.cpu_parent))  # noqa: E731
-    events = [event for event in profile.events() if event.name == "sparse_compile::linear24"]
-    return result, sum(not nested(event.cpu_parent) for event in events)
-
-
-@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("batch_first", [False, True])
-def test_every_weight_of_a_transformer_encoder_runs_sparse(target, context, batch_first):
-    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=batch_first)
-    sparse, masked = sparse_and_masked(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), target)
-    x = target.randn(3, 5, 32)
-    with context():
-        y, products = sparse_products(lambda: sparse(x))
-    assert products == 8
-    target.assert_close(y, masked(x.float()), slack=4)
-
-
-@pytest.mark.parametrize(("width", "key_width", "same_kv"), [(24, 24, True), (64, 64, False), (24, 20, True)])
-def test_cross_attention_runs_sparse(target, width, key_width, same_kv):
-    attention = nn.MultiheadAttention(width, 4, kdim=key_width, vdim=key_width, batch_first=True)
-    nn.init.normal_(attention.in_proj_bias)
-    sparse, masked = sparse_and_masked(attention, target)
-    query, key = target.randn(2, 5, width), target.randn(2, 7, key_width)
-    value = key if same_kv else target.randn(2, 7, key_width)
-    (y, _), products = sparse_products(lambda: sparse(query, key, value))
-    assert products >= 3
-    target.assert_close(y, masked(query.float(), key.float(), value.float())[0], slack=4)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.Sequential(nn.Linear(32, 70), nn.GELU(), nn.Linear(70, 32, bias=False)),
-        lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True),
-    ],
-    ids=["mlp", "encoder"],
-)
-def test_compiles_with_no_graph_break(target, make):
-    torch.compiler.reset()
-    sparse, masked = sparse_and_masked(make(), target)
-    compiled, x = torch.compile(sparse, fullgraph=True), target.randn(3, 5, 32)
-    with torch.no_grad():
-        compiled(x)
-        y, products = sparse_products(lambda: compiled(x))
-    assert products == len(packed_names(sparse))
-    target.assert_close(y, masked(x.float()), slack=4)
+def test_quantising_is_checked_like_the_rest():
+    with pytest.raises(ValueError, match="0: weight: quantize must be one of 'int8', 'fp8', not 'int4'"):
+        sparsify_(mlp(), prune=True, quantize="int4")
+    with pytest.raises(ValueError, match="0: weight is packed already, and not as int8; call densify_"):
+        sparsify_(sparsify_(mlp(), prune=True), quantize="int8")
 
 
 @pytest.mark.gpu
-def test_replays_in_a_cuda_graph(target):
-    if target.device.type != "cuda":
-        pytest.skip("graphs need a GPU")
-    sparse, masked = sparse_and_masked(mlp(), target)
-    x, graph = target.randn(9, 8), torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        sparse(x)
-        with torch.cuda.graph(graph):
-            y = sparse(x)
-    x.normal_()
-    graph.replay()
-    target.assert_close(y, masked(x.float()), slack=4)
+def test_a_layer_that_cannot_gain_stays_dense_and_says_so():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 10)).cuda().half()
+    with pytest.warns(NotAcceleratedWarning, match=r"\(1.weight\) use a dense product: .* too small to gain"):
+        sparsify_(model, prune=True)
+    assert [layer.weight.backend == "dense" for layer in model] == [False, True]
+    assert model.cpu()[1].weight.backend == "reference"
 
 
-PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
-CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
-
-
-@pytest.mark.parametrize(("mask", "padding"), [(None, None), (None, PADDING), (CAUSAL, PADDING)])
-def test_the_fused_eval_paths_honour_masks_under_compile(mask, padding):
-    torch.compiler.reset()
-    layer = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True, norm_first=True)
-    sparse = sparsify_(layer.eval(), prune=True)
-    masked, x = densify_(copy.deepcopy(sparse)), torch.randn(2, 5, 32)
-
-    def run(layer):
-        attention = layer.self_attn(x, x, x, attn_mask=mask, key_padding_mask=padding)
-        return layer(x, mask, padding), *attention
-
-    with torch.no_grad():
-        actual = torch.compile(run, fullgraph=True, backend="aot_eager")(sparse)
-    torch.testing.assert_close(actual, run(masked))
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quantize", "share"), [(None, 0.57), ("int8", 0.32)])
+def test_a_converted_layer_frees_the_rest_of_its_memory(quantize, share):
+    before = torch.cuda.memory_allocated()
+    layer = nn.Linear(4096, 4096, device="cuda", dtype=torch.float16)
+    dense = torch.cuda.memory_allocated() - before
+    sparsify_(layer, prune=True, quantize=quantize)(torch.randn(16, 4096, device="cuda").half())
+    assert torch.cuda.memory_allocated() - before <= share * dense

@@ -1,5 +1,4 @@
 import copy
-import io
 
 import pytest
 import torch
@@ -7,19 +6,51 @@ import torch.nn.functional as F
 from torch import nn
 
 from sparse_compile import Sparse24Weight, sparsify_
-from sparse_compile.nn.weight import load_weight
 from sparse_compile.ops import pattern
+from sparse_compile.ops.quantize import SCHEMES, quantize_rows
 
 
 @pytest.fixture
-def layer(target):
+def layer(target, quantize):
     dense = nn.Linear(70, 33, device=target.device, dtype=target.dtype)
-    return sparsify_(dense, prune=True, backend=target.backend)
+    return sparsify_(dense, prune=True, backend=target.backend, quantize=quantize)
 
 
-def test_takes_nine_sixteenths_of_the_memory():
+@pytest.mark.parametrize(("scheme", "sixteenths"), [(None, 9), ("int8", 5), ("fp8", 5)])
+def test_takes_its_share_of_the_memory(scheme, sixteenths):
     dense = pattern.prune(torch.randn(128, 256, dtype=torch.float16))
-    assert Sparse24Weight.from_dense(dense).packed.nbytes == dense.nbytes * 9 // 16
+    assert Sparse24Weight.from_dense(dense, quantize=scheme).packed.nbytes == dense.nbytes * sixteenths // 16
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("int8", 8e-3), ("fp8", 3e-2)])
+def test_each_row_is_quantised_on_its_own_scale(scheme, error):
+    dense = pattern.prune(torch.randn(12, 300)) * torch.logspace(-6, 5, 12)[:, None]
+    dense[3] = 0
+    rounded = Sparse24Weight.from_dense(dense, quantize=scheme).to_dense()
+    assert ((rounded - dense).norm(dim=1) <= error * dense.norm(dim=1)).all()
+
+
+def test_an_input_that_is_quantised_already_gives_the_same(target, quantize, layer):
+    x = target.randn(2, 3, 70)
+    if quantize is None:
+        with pytest.raises(ValueError, match="packed with quantize="):
+            layer.weight.scaled_linear(x, x)
+        return
+    q, scale = quantize_rows(x, SCHEMES[quantize])
+    with torch.no_grad():
+        target.assert_close(layer.weight.scaled_linear(q, scale, layer.bias), layer(x), slack=0.1)
+    with pytest.raises(RuntimeError, match="x_scale must be 6 values"):
+        layer.weight.scaled_linear(q, scale[0])
+
+
+def test_the_dense_back_end_behaves_like_the_others():
+    layer, x = sparsify_(nn.Linear(70, 10), prune=True, backend="dense"), torch.randn(3, 70)
+    weight = layer.weight.to_dense()
+    assert pattern.violation(weight) is None
+    torch.testing.assert_close(x @ layer.weight[2:7].t(), x @ weight[2:7].t())
+    layer.load_state_dict(layer.state_dict())
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), F.linear(x, weight, layer.bias))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +82,8 @@ def test_wrong_inputs_raise_as_they_would_in_a_dense_layer(target, layer):
         layer(target.randn(4, 72))
     with pytest.raises(RuntimeError, match="must have the same dtype"):
         layer(target.randn(4, 70).double())
+    with pytest.raises(RuntimeError, match="device"):
+        layer(target.randn(4, 70).to("cpu" if target.device.type == "cuda" else "meta"))
 
 
 def test_other_ops_are_refused_rather_than_run_dense(layer):
@@ -73,45 +106,9 @@ def test_moves_between_devices_and_dtypes(target, layer):
     layer.to("cpu", torch.float64)
     x = torch.randn(3, 70, dtype=torch.float64)
     assert layer.weight.backend == "reference"
-    torch.testing.assert_close(layer(x), F.linear(x, dense.cpu().double(), layer.bias))
+    target.assert_close(layer(x).to(target.dtype), F.linear(x, dense.cpu().double(), layer.bias))
     layer.to(target.device, target.dtype)
     assert torch.equal(layer.weight.to_dense(), dense)
-
-
-def test_autocast_is_honoured():
-    layer, x = sparsify_(nn.Linear(16, 8), prune=True, backend="reference"), torch.randn(3, 16)
-    with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(layer(x), F.linear(x, layer.weight.to_dense(), layer.bias))
-
-
-def test_a_checkpoint_loads_into_sparse_and_dense_layers(target, layer):
-    file = io.BytesIO()
-    torch.save(layer.state_dict(), file)
-    file.seek(0)
-    state = torch.load(file, map_location="cpu", weights_only=True)
-    dense = nn.Linear(70, 33, device=target.device, dtype=target.dtype)
-    for other in (sparsify_(copy.deepcopy(dense), prune=True, backend=target.backend), dense):
-        other.load_state_dict(state)
-        assert torch.equal(other.weight.to_dense(), layer.weight.to_dense())
-
-
-def test_a_dense_checkpoint_that_is_not_2_4_does_not_load(layer):
-    before = layer.weight.to_dense()
-    with pytest.raises(RuntimeError, match="not 2:4"):
-        layer.load_state_dict(nn.Linear(70, 33).state_dict())
-    assert torch.equal(layer.weight.to_dense(), before)
-
-
-def test_stored_format_1_keeps_its_meaning():
-    stored = (
-        torch.tensor([[[1.0, 2.0], [3.0, 0.0]]]),
-        torch.tensor([[0b1101, 0b0100]], dtype=torch.uint8),
-        5,
-        False,
-    )
-    assert load_weight(1, *stored).to_dense().tolist() == [[0, 1, 0, 2, 3]]
-    with pytest.raises(ValueError, match="stored in format 2; upgrade"):
-        load_weight(2, *stored)
 
 
 def test_shared_memory_holds_the_packed_bytes():

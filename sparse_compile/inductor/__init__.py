@@ -1,0 +1,1 @@
+"""The `sparse_compile` back end of torch.compile, and `explain`."""

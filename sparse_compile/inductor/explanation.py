@@ -1,0 +1,158 @@
+"""`explain`: what each linear layer of a model runs, and why."""
+
+import contextvars
+import functools
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import fx, nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.decomposition import select_decomp_table
+
+from sparse_compile.inductor.backend import rewrite
+from sparse_compile.inductor.calls import Call
+from sparse_compile.nn import slots
+from sparse_compile.nn.reasons import why_backend
+from sparse_compile.nn.weight import Sparse24Weight
+from sparse_compile.ops.linear import fused24, linear24, unpack24
+
+
+@dataclass(frozen=True)
+class Product:
+    """One way in which a weight was used."""
+
+    rows: int | None  # of the input; None where the weight was unpacked instead
+    kernel: str
+    fused: tuple[str, ...] = ()
+    tiling: str | None = None
+    tuned: bool = False  # max-autotune has measured it; otherwise the tiling is the heuristic's
+
+    def __str__(self) -> str:
+        if self.rows is None:
+            return self.kernel
+        tiling = f" as {self.tiling} ({'tuned' if self.tuned else 'heuristic'})" if self.tiling else ""
+        return f"{self.rows} rows: {' + '.join([self.kernel, *self.fused])}{tiling}"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # of the weight, as in `named_parameters`
+    shape: tuple[int, ...]
+    format: str
+    backend: str | None  # None if the weight is not packed
+    reason: str
+    products: tuple[Product, ...] = ()
+
+
+class Explanation(tuple[Layer, ...]):
+    """The layers, which print as a table."""
+
+    def __repr__(self) -> str:
+        table = [
+            (layer.name, "x".join(map(str, layer.shape)), layer.format, layer.backend, layer.reason)
+            for layer in self
+        ]
+        headers = ["Weight", "Shape", "Format", "Back end", "Why"]
+        if any(layer.products for layer in self):
+            runs = ["\n".join(map(str, layer.products)) for layer in self]
+            return tabulate(
+                [(*row, run) for row, run in zip(table, runs, strict=True)],
+                [*headers, "Runs"],
+                disable_numparse=True,
+            )
+        return tabulate(table, headers, disable_numparse=True)
+
+
+def _product(call: Call, x: torch.Tensor) -> Product:
+    rows = x.shape[:-1].numel()
+    parts = {"bias": call.bias, call.activation: call.activation != "none" or None, "residual": call.residual}
+    fused = tuple(name for name, part in parts.items() if part is not None)
+    if not call.is_tunable:
+        return Product(rows, call.backend, fused)
+
+    from sparse_compile.inductor import tuning  # these need NVIDIA's packages
+    from sparse_compile.kernels import heuristics
+
+    problem = tuning.Problem.of(call)
+    tuned = tuning.stored_tiling(problem)
+    name = tuned or heuristics.name_of(problem.candidates()[0])
+    return Product(rows, heuristics.parse(name).SOURCE, fused, name, tuned is not None)
+
+
+_seen: contextvars.ContextVar[list[tuple[torch.Tensor, Product]]] = contextvars.ContextVar("products")
+
+
+class _Recorder(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target in (linear24, fused24):
+            call = Call.of(node)
+            _seen.get().append((self.env[call.packed], _product(call, self.env[call.x])))
+        elif node.target is unpack24:
+            _seen.get().append((self.env[node.all_input_nodes[0]], Product(None, "unpacked for a dense op")))
+        return super().run_node(node)
+
+
+def _record(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    rewrite(module.graph)
+    return make_boxed_func(_Recorder(module).run)
+
+
+@functools.cache
+def _recording_backend() -> Callable[..., Any]:
+    return aot_autograd(fw_compiler=_record, decompositions=select_decomp_table())
+
+
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def _trace(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[torch.Tensor, Product]]:
+    """Runs the back end's passes itself: a real compile that hits Inductor's cache never gets to them."""
+    call = types.FunctionType(
+        _call.__code__.replace(), globals()
+    )  # Dynamo keeps what it compiles on the code
+    token = _seen.set([])
+    try:
+        with torch.no_grad():
+            torch.compile(call, backend=_recording_backend(), dynamic=False)(model, args, kwargs)
+        return _seen.get()
+    finally:
+        _seen.reset(token)
+
+
+def _layer(
+    slot: slots.Slot, partners: list[slots.Slot], seen: list[tuple[torch.Tensor, Product]] | None
+) -> Layer:
+    weight, dtype = slot.weight, str(slot.weight.dtype).removeprefix("torch.")
+    if not isinstance(weight, Sparse24Weight):
+        reason = f"tied to {partners[0].key}" if partners else "sparsify_ has not converted it"
+        return Layer(slot.key, tuple(weight.shape), f"dense {dtype}", None, reason)
+    storage, reason = weight.packed.untyped_storage().data_ptr(), why_backend(weight)
+    products = [product for packed, product in seen or [] if packed.untyped_storage().data_ptr() == storage]
+    if seen is not None and not products and weight.backend != "dense":
+        reason += "; no compiled graph used it for this input"
+    form = "dense" if weight.backend == "dense" else "2:4"
+    unique = tuple(dict.fromkeys(products))
+    return Layer(
+        slot.key, tuple(weight.shape), f"{form} {weight.quantize or dtype}", weight.backend, reason, unique
+    )
+
+
+def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
+    """For each linear weight: its format, its back end and the reason, or why it is dense.
+
+    Given example inputs, it also runs the model once, without gradients, and adds what the "sparse_compile"
+    back end makes of each product: the kernel, what is fused into it, and the tiling.
+    """
+    model = getattr(model, "_orig_mod", model)
+    seen = _trace(model, args, kwargs) if args or kwargs else None
+    holders, linears = slots.holders(model), list(slots.linear_weights(model))
+    partners = [[other for other in holders.get(id(slot.weight), []) if other != slot] for slot in linears]
+    return Explanation(_layer(slot, others, seen) for slot, others in zip(linears, partners, strict=True))

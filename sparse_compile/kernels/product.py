@@ -1,0 +1,51 @@
+"""The host's view of product.cuh: what is fixed when a kernel is built, and what a launch is given."""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+
+TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.int8: "s8", torch.float8_e4m3fn: "e4m3"}
+STEP_BYTES = 128  # of K
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Form(NamedTuple):
+    operand: torch.dtype  # of x and the weight
+    element: torch.dtype  # of the result
+    activation: str = "none"
+    residual: bool = False
+
+    @property
+    def scaled(self) -> bool:
+        return self.operand.itemsize == 1
+
+    @property
+    def block_bytes(self) -> int:
+        return 5120 if self.scaled else 4608
+
+    def kernel_name(self, source: str) -> str:
+        """What a profile shows."""
+        fused = [self.activation] * (self.activation != "none") + ["residual"] * self.residual
+        return "_".join([source, TYPES[self.operand], *fused])
+
+    def defines(self, source: str) -> dict[str, object]:
+        return {
+            "NAME": self.kernel_name(source),
+            "OPERAND": TYPES[self.operand],
+            "SUM": "s32" if self.operand is torch.int8 else "f32",
+            "ELEMENT": TYPES[self.element],
+            "ACTIVATION": self.activation,
+            "RESIDUAL": int(self.residual),
+        }
+
+
+class Product(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("x", "w", "bias", "residual", "x_scale", "w_scale", "y")),
+        *((name, ctypes.c_uint64) for name in ("x_stride", "residual_stride", "y_stride")),
+        *((name, ctypes.c_int) for name in ("m", "n", "k_bytes")),
+    )

@@ -1,0 +1,202 @@
+"""The kernels on a GPU. Run as a script, it is the program that compute-sanitizer watches."""
+
+import functools
+import itertools
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings")
+
+from sparse_compile.kernels import heuristics
+from sparse_compile.kernels.launch import Gpu, gpu_of
+from sparse_compile.kernels.product import Form
+from sparse_compile.kernels.quantize_rows import quantize_rows
+from sparse_compile.kernels.sm80_sparse_gemm import Sm80Tiling
+from sparse_compile.kernels.sm90_sparse_gemm import Sm90Tiling
+from sparse_compile.kernels.sparse_gemm import cubin, sparse_gemm
+from sparse_compile.ops import blocks, pattern
+from sparse_compile.ops.backends import ACTIVATIONS
+
+pytestmark = pytest.mark.gpu
+
+FP16, BF16, INT8, FP8 = torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
+TOLERANCE = {FP16: 1e-3, BF16: 5e-3}
+
+
+class Operands:
+    def __init__(self, form, m, k, n):
+        randn = functools.partial(torch.randn, device="cuda", dtype=form.element)
+        x, weight, bias, scales = randn(m, k), pattern.prune(randn(n, k) / k**0.5), randn(n), None
+        residual = randn(m, n) if form.residual else None
+        if form.scaled:
+            (x, x_scale), (weight, w_scale) = (
+                quantize_rows(x, form.operand),
+                quantize_rows(weight, form.operand),
+            )
+            scales = x_scale, w_scale.flatten()
+        y = x.float() @ weight.float().t()
+        y = ACTIVATIONS[form.activation]((y * scales[0] * scales[1] if scales else y) + bias)
+        self.expected = y + residual if form.residual else y
+        self.arguments = x, blocks.pack(weight), bias, n, scales, form.element, form.activation, residual
+
+    def check(self, tiling):
+        y = sparse_gemm(tiling, *self.arguments)
+        error, tolerance = y - self.expected, TOLERANCE[y.dtype]
+        assert error.norm() <= tolerance * self.expected.norm(), (tiling, y.shape)
+        assert error.abs().max() <= 2 * tolerance * self.expected.abs().max(), (tiling, y.shape)
+        again = sparse_gemm(tiling, *self.arguments)
+        assert torch.equal(y, again), (tiling, y.shape)
+        y.fill_(torch.nan), again.fill_(torch.nan)  # the next results get this memory
+
+
+def build_ahead(pairs):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda pair: cubin(*pair, gpu_of(0)), pairs))
+
+
+def runs_here(form):
+    return form.operand is not FP8 or gpu_of(0).capability >= (8, 9)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form(FP16, FP16),
+        Form(BF16, BF16, "gelu", True),
+        Form(INT8, FP16, "relu", True),
+        Form(FP8, BF16, "silu"),
+    ],
+    ids=lambda form: form.kernel_name("sm"),
+)
+def test_every_tiling_matches_fp32_and_repeats_exactly(form):
+    """Those too that a card with little shared memory would get."""
+    if not runs_here(form):
+        pytest.skip("needs fp8")
+    cards = (
+        {"sm90" if gpu_of(0).is_hopper else "sm80": gpu_of(0)}.items(),
+        [("sm80", Gpu((8, 6), 84, 99 * 1024))],
+    )
+    tilings = dict.fromkeys(
+        tiling
+        for (backend, gpu), m, n in itertools.product(
+            itertools.chain(*cards), (1, 16, 64, 1000), (512, 4096, 14336)
+        )
+        for tiling in heuristics.ranked(backend, form, m, n, 4096, gpu)[: 100 if backend == "sm90" else 2]
+    )
+    build_ahead((tiling, form) for tiling in tilings)
+    rng = random.Random(0)
+    shapes = [(1, 3, 5), (257, 64, 513), (7001, 520, 2056)]  # the last takes several waves
+    for m, k, n in shapes + [[rng.randint(1, 1200) for _ in "mkn"] for _ in range(5)]:
+        operands = Operands(form, m, k, n)
+        for tiling in tilings:
+            if tiling.fits(form, k * form.operand.itemsize, gpu_of(0)):
+                operands.check(tiling)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_is_right_for_every_value(activation, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cuda").view(dtype)
+    bias, zeros = every[~every.isinf()], torch.zeros(2**16, 64, device="cuda", dtype=dtype)
+    y = sparse_gemm("sm80", zeros[:1], blocks.pack(zeros), bias, len(bias), activation=activation)[0]
+    expected = ACTIVATIONS[activation](bias.double())
+    torch.testing.assert_close(y.double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [16, 3000])
+def test_a_kernel_that_starts_early_waits_for_the_one_before(rows):
+    packed = blocks.pack(pattern.prune(torch.randn(2048, 2048, device="cuda", dtype=FP16) / 42))
+    backend, x = "sm90" if gpu_of(0).is_hopper else "sm80", torch.randn(rows, 2048, device="cuda", dtype=FP16)
+
+    def chain(between):
+        y = x
+        for _ in range(20):
+            y = sparse_gemm(backend, y, packed, None, 2048)
+            between()
+        return y
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("tiling", [Sm90Tiling(200, 2, 2, cluster_n=2), Sm90Tiling(192, 2, 2, cluster_m=2)])
+def test_paired_blocks_survive_thousands_of_launches(tiling):
+    """A block that exits before its neighbour's last arrival faults, about once in a thousand launches."""
+    if not gpu_of(0).is_hopper:
+        pytest.skip("needs clusters")
+    operands, graph = Operands(Form(FP16, FP16), 13008, 1024, 4096), torch.cuda.CUDAGraph()
+    expected = sparse_gemm(tiling, *operands.arguments)
+    with torch.cuda.graph(graph):
+        y = sparse_gemm(tiling, *operands.arguments)
+    for _ in range(5000):
+        graph.replay()
+    assert torch.equal(y, expected)
+
+
+def test_runs_from_a_new_thread_on_a_side_stream():
+    (x, *others), results = Operands(Form(FP16, FP16), 300, 256, 256).arguments, []
+    expected, stream = sparse_gemm("sm80", x, *others), torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def work():
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)
+            results.append(sparse_gemm("sm80", x.clone(), *others))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    stream.synchronize()
+    assert torch.equal(results[0], expected)
+
+
+def awkward_products():
+    """One of each way through the kernels."""
+    tilings = [
+        Sm80Tiling(8, bands=1, teams=8, stages=3),
+        Sm80Tiling(32, bands=2, teams=2, stages=3, warps_n=2, splits=2),
+        Sm80Tiling(128, bands=4, teams=1, stages=3, warps_n=2, warps_m=2),
+        Sm90Tiling(16, 1, 1),
+        Sm90Tiling(64, 2, 1, splits=2),
+        Sm90Tiling(200, 2, 2, cluster_n=2),
+        Sm90Tiling(176, 2, 2, cluster_m=2),
+    ]
+    forms = [Form(FP16, FP16), Form(INT8, BF16, "gelu", True), Form(FP8, FP16)]
+    return [(t, form) for form in filter(runs_here, forms) for t in tilings if t.fits(form, 1024, gpu_of(0))]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
+    build_ahead(awkward_products())
+    command = [
+        sanitizer,
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--kernel-name=regex=sparse_gemm|quantize_rows",
+    ]
+    command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
+    env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
+    done = subprocess.run([*command, sys.executable, __file__], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]
+    assert "checked" in done.stdout
+
+
+if __name__ == "__main__":
+    for form, pairs in itertools.groupby(awkward_products(), key=lambda pair: pair[1]):
+        problems = [Operands(form, *shape) for shape in [(1, 131, 5), (211, 2051, 269)]]
+        for (tiling, _), problem in itertools.product(pairs, problems):
+            problem.check(tiling)
+    print("checked")
