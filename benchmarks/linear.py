@@ -3,10 +3,22 @@
 import torch
 from torch import nn
 
-import sparse_compile
 from sparse_compile.harness import Suite, Unsupported, Variant, Where, Workload, parse_dtype, require
 
-from ._common import DINO_VIT_L, LINEAR_SMOKE, fp32_copy, mask_, ours, torchao, torchao_inference
+from ._common import (
+    DINO_VIT_L,
+    LINEAR_SMOKE,
+    compiler_of,
+    fp32_copy,
+    mask_,
+    ours,
+    ours_8_bit,
+    sparsify_as,
+    tolerance_of,
+    torchao,
+    torchao_inference,
+)
+from ._cusparselt import TunedCuSparseLt
 
 LLAMA3_8B = [(16, 4096, 4096), (16, 4096, 1024), (16, 4096, 14336), (16, 14336, 4096)]
 SAM_VIT_B = [
@@ -17,15 +29,22 @@ SAM_VIT_B = [
 ]
 FIXED_K = [(m, 10240, m) for m in range(3072, 20480 + 1, 1024)]
 FIXED_MN = [(10240, k, 10240) for k in range(2560, 20480 + 1, 1280)]
-FULL = list(dict.fromkeys(LLAMA3_8B + DINO_VIT_L + SAM_VIT_B + FIXED_K + FIXED_MN))
+ANY_M = [
+    (m, k, n)
+    for k, n in [(2048, 2048), (4096, 11008), (11008, 4096), (8192, 8192)]
+    for m in (1, 8, 64, 256, 1024, 4096)
+]
+FULL = list(dict.fromkeys(LLAMA3_8B + DINO_VIT_L + SAM_VIT_B + FIXED_K + FIXED_MN + ANY_M))
 
 
-def _convert(layer: nn.Sequential, variant: str) -> None:
+def _convert(layer: nn.Sequential, variant: str, x: torch.Tensor) -> None:
     linear = layer[0]
     assert isinstance(linear, nn.Linear)
     capability = torch.cuda.get_device_capability() if linear.weight.is_cuda else None
-    if variant == "sparse24":
-        sparse_compile.sparsify_(layer)
+    if variant.startswith("sparse24"):
+        sparsify_as(variant, layer)
+    elif variant == "cusparselt-tuned":
+        layer[0] = TunedCuSparseLt(linear, x)
     elif variant == "torch-cusparselt":
         weight = torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(linear.weight.detach())
         linear.weight = nn.Parameter(weight, requires_grad=False)
@@ -57,13 +76,19 @@ class LinearInference(Suite):
     variants = [
         "dense",
         ours("sparse24"),
+        ours_8_bit("sparse24-int8"),
+        ours_8_bit("sparse24-fp8"),
         Variant("torch-cusparselt", peer="torch", cuda_only=True),
+        Variant("cusparselt-tuned", peer="torch", cuda_only=True),
         Variant("torch-cutlass-2:4", peer="torch", cuda_only=True),
         torchao_inference("torchao-2:4"),
         torchao("torchao-fp8-2:4", needs=_FP8_PACKING, install="pip install 'torchao>=0.16,<0.19'"),
     ]
     sizes = {
-        "smoke": [Where(shape=LINEAR_SMOKE, dtype="bf16")],
+        "smoke": [
+            Where(shape=LINEAR_SMOKE, dtype="bf16", mode=["eager", "cudagraph"]),
+            Where(shape=LINEAR_SMOKE, dtype="bf16", variant=["dense", "sparse24"]),
+        ],
         "quick": [
             Where(
                 shape=[(13008, 1024, 4096), (16, 4096, 14336)],
@@ -81,19 +106,17 @@ class LinearInference(Suite):
         mask_(linear.weight)  # the dense variant too: the same function, and zeros spare it some power
         layer = nn.Sequential(linear)
         reference = fp32_copy(layer)
-        _convert(layer, variant)
-        narrowing = 2 if "fp8" in variant else 1
-        weight_share = (
-            1 if variant == "dense" else (8 / narrowing + 1) / 16
-        )  # kept values, and 2 bits for each
-        ideal = (
-            1 / weight_share if m <= 64 else 2 * narrowing
-        )  # decoding is bound by bytes, the rest by products
+        _convert(layer, variant, x)
+        narrowing = 2 if "int8" in variant or "fp8" in variant else 1
+        # The kept values, and 2 bits for each. Decoding is bound by these bytes, and the rest by products.
+        weight_share = 1 if variant == "dense" else (8 / narrowing + 1) / 16
+        ideal = 1 / weight_share if m <= 64 else 2 * narrowing
         return Workload(
             layer,
             x,
             reference=reference,
-            tolerance=6e-2 if "fp8" in variant else 1e-3 if x.dtype is torch.float16 else 5e-3,
+            tolerance=tolerance_of(variant, 1e-3 if x.dtype is torch.float16 else 5e-3),
+            backend=compiler_of(variant),
             check_rows=4096 if m * n > 2**27 else None,
             flops=2 * m * k * n,
             bytes=2 * (m * k + m * n + k * n * weight_share),

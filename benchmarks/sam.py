@@ -2,10 +2,20 @@
 
 import torch
 
-import sparse_compile
 from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
-from ._common import fp32_copy, linears, mask_, ours, torchao_inference, torchao_training
+from ._common import (
+    compiler_of,
+    fp32_copy,
+    linears,
+    mask_,
+    ours,
+    ours_8_bit,
+    sparsify_as,
+    tolerance_of,
+    torchao_inference,
+    torchao_training,
+)
 from ._sam_models import ENCODERS, VITS, make_encoder
 
 FULL = ["vit-b", "vit-l", "vit-h"]
@@ -34,7 +44,7 @@ class _Sam(Suite):
 
         chosen = linears(model, lambda name: ".mlp." in name or not variant.endswith("mlp"))
         if variant.startswith("sparse24"):
-            sparse_compile.sparsify_(model, filter=lambda _, name: name in chosen)
+            sparsify_as(variant, model, lambda name: name in chosen)
         elif variant.startswith("torchao") and trains:
             training = require("torchao.sparsity.training")
             training.swap_linear_with_semi_sparse_linear(
@@ -52,7 +62,14 @@ class _Sam(Suite):
             else [block.get_submodule("mlp" if shape == "tiny" else "") for block in model.blocks()]
         )
         return Workload(
-            model, images, backward=trains, reference=reference, tolerance=2e-2, check_rows=1, regions=regions
+            model,
+            images,
+            backward=trains,
+            reference=reference,
+            tolerance=tolerance_of(variant, 2e-2, layers=4),
+            check_rows=1,
+            regions=regions,
+            backend=compiler_of(variant),
         )
 
 
@@ -61,6 +78,8 @@ class SamInference(_Sam):
         "dense",
         ours("sparse24-mlp"),
         ours("sparse24"),
+        ours_8_bit("sparse24-int8"),
+        ours_8_bit("sparse24-fp8"),
         torchao_inference("torchao-2:4-mlp"),
         torchao_inference("torchao-2:4"),
     ]
