@@ -2,9 +2,10 @@
 
 import contextvars
 import functools
+import textwrap
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,12 +32,14 @@ class Product:
     fused: tuple[str, ...] = ()
     tiling: str | None = None
     tuned: bool = False  # max-autotune has measured it; otherwise the tiling is the heuristic's
+    cast: bool = False  # each call first converts the weight, as under autocast
 
     def __str__(self) -> str:
         if self.rows is None:
             return self.kernel
         tiling = f" as {self.tiling} ({'tuned' if self.tuned else 'heuristic'})" if self.tiling else ""
-        return f"{self.rows} rows: {' + '.join([self.kernel, *self.fused])}{tiling}"
+        cast = ", after a cast of the weight" * self.cast
+        return f"{self.rows} rows: {' + '.join([self.kernel, *self.fused])}{tiling}{cast}"
 
 
 @dataclass(frozen=True)
@@ -54,18 +57,17 @@ class Explanation(tuple[Layer, ...]):
 
     def __repr__(self) -> str:
         table = [
-            (layer.name, "x".join(map(str, layer.shape)), layer.format, layer.backend, layer.reason)
+            {
+                "Weight": layer.name,
+                "Shape": "x".join(map(str, layer.shape)),
+                "Format": layer.format,
+                "Back end": layer.backend,
+                "Why": textwrap.fill(layer.reason, 40),
+                **({"Runs": "\n".join(map(str, layer.products))} if layer.products else {}),
+            }
             for layer in self
         ]
-        headers = ["Weight", "Shape", "Format", "Back end", "Why"]
-        if any(layer.products for layer in self):
-            runs = ["\n".join(map(str, layer.products)) for layer in self]
-            return tabulate(
-                [(*row, run) for row, run in zip(table, runs, strict=True)],
-                [*headers, "Runs"],
-                disable_numparse=True,
-            )
-        return tabulate(table, headers, disable_numparse=True)
+        return tabulate(table, "keys", disable_numparse=True)
 
 
 def _product(call: Call, x: torch.Tensor) -> Product:
@@ -84,16 +86,33 @@ def _product(call: Call, x: torch.Tensor) -> Product:
     return Product(rows, heuristics.parse(name).SOURCE, fused, name, tuned is not None)
 
 
+def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
 _seen: contextvars.ContextVar[list[tuple[torch.Tensor, Product]]] = contextvars.ContextVar("products")
 
 
 class _Recorder(fx.Interpreter):
+    """Notes each product under the input of the graph that its weight comes from."""
+
+    def run(self, *inputs: Any) -> Any:  # type: ignore[override]
+        self._inputs = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        return super().run(*inputs)
+
+    def _note(self, node: fx.Node, product: Product) -> None:
+        packed = self.env[node]
+        while node.all_input_nodes:
+            node = node.all_input_nodes[0]
+        source = self._inputs.get(node, packed)
+        _seen.get().append((source, replace(product, cast=not _share_memory(source, packed))))
+
     def run_node(self, node: fx.Node) -> Any:
         if node.target in (linear24, fused24):
             call = Call.of(node)
-            _seen.get().append((self.env[call.packed], _product(call, self.env[call.x])))
+            self._note(call.packed, _product(call, self.env[call.x]))
         elif node.target is unpack24:
-            _seen.get().append((self.env[node.all_input_nodes[0]], Product(None, "unpacked for a dense op")))
+            self._note(node.all_input_nodes[0], Product(None, "unpacked for a dense op"))
         return super().run_node(node)
 
 
@@ -134,8 +153,8 @@ def _layer(
     if not isinstance(weight, Sparse24Weight):
         reason = f"tied to {partners[0].key}" if partners else "sparsify_ has not converted it"
         return Layer(slot.key, tuple(weight.shape), f"dense {dtype}", None, reason)
-    storage, reason = weight.packed.untyped_storage().data_ptr(), why_backend(weight)
-    products = [product for packed, product in seen or [] if packed.untyped_storage().data_ptr() == storage]
+    products = [product for packed, product in seen or [] if _share_memory(packed, weight.packed)]
+    reason = why_backend(weight)
     if seen is not None and not products and weight.backend != "dense":
         reason += "; no compiled graph used it for this input"
     form = "dense" if weight.backend == "dense" else "2:4"

@@ -11,6 +11,8 @@ from sparse_compile.kernels.launch import Gpu, Kernel, Launch, gpu_of
 from sparse_compile.kernels.product import Form, Product
 from sparse_compile.kernels.rows import as_rows, empty_rows
 
+_LARGEST = 2**30  # the kernels count rows and columns in 32 bits, and tiles reach past the end
+
 
 def cubin(tiling: Tiling, form: Form, gpu: Gpu) -> bytes:
     return jit.cached_cubin(tiling.SOURCE, gpu.arch, tiling.defines(form))
@@ -35,6 +37,8 @@ class Plan:
 @functools.lru_cache(maxsize=4096)
 def plan_for(choice: Tiling | str, form: Form, device: int, *sizes: int) -> Plan:
     (*_, m, n, k_bytes), gpu = sizes, gpu_of(device)
+    if max(m, n, k_bytes) > _LARGEST:
+        raise ValueError(f"the sparse kernels take sizes up to {_LARGEST}, not {m} x {k_bytes} bytes x {n}")
     if isinstance(choice, str):
         choice = parse(choice) if ":" in choice else ranked(choice, form, m, n, k_bytes, gpu)[0]
     if not choice.fits(form, k_bytes, gpu):

@@ -240,6 +240,7 @@ def _is_plain_linear(x: torch.Tensor, weight: Sparse24Weight, bias: torch.Tensor
         and (bias is None or bias.shape == (weight.reads.rows,))
         and (weight.scale is None or not direct.needs_gradient(x, bias))
         and not torch._C._is_any_autocast_enabled()
+        and not torch._C._are_functorch_transforms_active()  # they refuse a custom op's gradient
         and not torch.compiler.is_exporting()  # an exported graph names no back end, so it runs on any device
     )
 

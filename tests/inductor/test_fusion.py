@@ -89,3 +89,9 @@ def test_explain_says_why_a_layer_is_as_it_is():
     )
     assert all(reason in layer.reason for reason, layer in zip(reasons, layers, strict=True))
     assert "5 rows: reference + bias" in str(explain(model, torch.arange(5)))
+
+
+def test_explain_shows_the_cast_that_autocast_costs():
+    layer = sparsify_(nn.Linear(64, 64), prune=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "3 rows: reference + bias, after a cast" in str(explain(layer, torch.randn(3, 64)))

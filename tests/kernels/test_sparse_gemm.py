@@ -176,8 +176,11 @@ def awkward_products():
     return [(t, form) for form in filter(runs_here, forms) for t in tilings if t.fits(form, 1024, gpu_of(0))]
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool):
+# racecheck credits a thread only with its own arrival at an mbarrier, and sm90's arrive once for a warp.
+@pytest.mark.parametrize(
+    ("tool", "kernels"), [("memcheck", "sparse_gemm"), ("synccheck", "sparse_gemm"), ("racecheck", "sm80")]
+)
+def test_compute_sanitizer_finds_nothing(tool, kernels):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     build_ahead(awkward_products())
@@ -185,7 +188,7 @@ def test_compute_sanitizer_finds_nothing(tool):
         sanitizer,
         f"--tool={tool}",
         "--error-exitcode=1",
-        "--kernel-name=regex=sparse_gemm|quantize_rows",
+        f"--kernel-name=regex={kernels}|quantize_rows",
     ]
     command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own

@@ -52,6 +52,7 @@ def test_gradients_pass_through_frozen_layers(target, convert):
     sparse(x).backward(grad)
     masked(wide).backward(grad.float())
     target.assert_close(x.grad, wide.grad, slack=3)
+    target.assert_close(torch.func.vjp(sparse, x)[1](grad)[0], wide.grad, slack=3)
     target.assert_close(sparse[0].bias.grad, masked[0].bias.grad, slack=3)
 
 
