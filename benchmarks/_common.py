@@ -72,9 +72,10 @@ def fp32_copy(model: nn.Module) -> nn.Module:
 def mask_(matrix: torch.Tensor) -> torch.Tensor:
     """Zeroes a random half: 2:4 along rows and along columns, so that any pruner has nothing left to drop."""
     rows, columns = matrix.shape
-    choice = torch.randint(len(_TILES), (rows // 4, columns // 4), device=matrix.device)
+    down, across = -(-rows // 4), -(-columns // 4)
+    choice = torch.randint(len(_TILES), (down, across), device=matrix.device)
     tiles = torch.tensor(_TILES, device=matrix.device)[choice]
-    return matrix.mul_(tiles.transpose(1, 2).reshape(rows, columns))
+    return matrix.mul_(tiles.transpose(1, 2).reshape(4 * down, 4 * across)[:rows, :columns])
 
 
 def linears(model: nn.Module, keep: Callable[[str], bool] = lambda name: True) -> dict[str, nn.Linear]:

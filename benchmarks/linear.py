@@ -41,8 +41,15 @@ def _convert(layer: nn.Sequential, variant: str, x: torch.Tensor) -> None:
     linear = layer[0]
     assert isinstance(linear, nn.Linear)
     capability = torch.cuda.get_device_capability() if linear.weight.is_cuda else None
+    multiple = (
+        1 if variant == "dense" or variant.startswith("sparse24") else 64 if "cutlass" in variant else 16
+    )
+    if linear.in_features % multiple or linear.out_features % multiple:
+        raise Unsupported(f"this peer needs K and N to be multiples of {multiple}")
     if variant.startswith("sparse24"):
         sparsify_as(variant, layer)
+        if getattr(linear.weight, "backend", None) == "dense":
+            raise Unsupported("the layer is too small to gain, so it stays dense")
     elif variant == "cusparselt-tuned":
         layer[0] = TunedCuSparseLt(linear, x)
     elif variant == "torch-cusparselt":

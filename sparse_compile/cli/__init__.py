@@ -10,12 +10,14 @@ from sparse_compile.harness.errors import UsageError
 
 _AFTER_INTERRUPT = {
     "run": " Finished cases are kept; `sparse-compile run --resume` does the rest.",
+    "share": " Finished cases are kept; `sparse-compile share --resume` does the rest.",
     "compare": " Finished rounds are kept; --stored judges them.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = options.parser().parse_args(argv)
+    args.words = list(sys.argv[1:] if argv is None else argv)  # for starting the same command again
     try:
         status = importlib.import_module(f"sparse_compile.cli.{args.command}").main(args)
         sys.stdout.flush()

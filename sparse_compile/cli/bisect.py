@@ -115,7 +115,7 @@ def main(args: argparse.Namespace) -> int:
     referee, line = Referee.of(args, project), _points(args, project)
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         good, bad = arena.corner(line[0].side), arena.corner(line[-1].side)
-        entries = {entry.case: entry for entry in common.entries_of(args, bad, good)}
+        entries = {entry.case: entry for entry in common.entries_of(args, project, bad, good)}
         judgements = referee.compare(
             good, bad, list(entries.values()), lambda so_far: bool(_regressions(so_far))
         )

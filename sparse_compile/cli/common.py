@@ -8,13 +8,15 @@ from pathlib import Path
 from rich.console import Console
 
 from sparse_compile.harness.arena import Corner
-from sparse_compile.harness.cases import Entry, Mode, Size, matcher, select
+from sparse_compile.harness.bundled import Bundled
+from sparse_compile.harness.cases import Case, Entry, Mode, Size, matcher, select
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.pins import Index, locate
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Record
 from sparse_compile.harness.sides import Side, parse_stack
 from sparse_compile.harness.store import read_records
+from sparse_compile.harness.workload import dtype_name
 from sparse_compile.report import policy
 
 stderr = Console(stderr=True, highlight=False)
@@ -27,6 +29,19 @@ def stdout() -> Console:
 
 def config_of(args: argparse.Namespace) -> Path:
     return args.config or Project.find_config(Path.cwd())
+
+
+def project_of(args: argparse.Namespace) -> Project:
+    """For the commands that can do without a repository."""
+    if config := args.config or Project.nearest_config(Path.cwd()):
+        return Project.load(config)
+    if args.command == "run" and not args.part:
+        say("With no asv.conf.json here or above, these are the bundled suites; `init` sets up your own.")
+    return Bundled(Path.cwd())
+
+
+def dtype_of(case: Case) -> str | None:
+    return dtype_name(dict(case.parameters).get("dtype", ""))
 
 
 def stack_of(args: argparse.Namespace, project: Project) -> Side:
@@ -50,7 +65,18 @@ def check_unused(folder: Path | None) -> None:
         raise UsageError(f"{folder} is not empty; name a new folder")
 
 
-def entries_of(args: argparse.Namespace, corner: Corner, other: Corner | None = None) -> list[Entry]:
+def chosen(args: argparse.Namespace, project: Project, catalog: list[Entry], device: str) -> list[Entry]:
+    size = Size(args.size or Size.default_for(device))
+    entries = select(catalog, size, args.bench, [Mode(mode) for mode in args.mode])
+    for shard in filter(None, [getattr(args, "shard", None), getattr(args, "part_of", None)]):
+        # The user's own records grow as shards finish, and would move the division between them.
+        entries = shard.of(entries, device, read_records(project.reference_files(), say))
+    return entries
+
+
+def entries_of(
+    args: argparse.Namespace, project: Project, corner: Corner, other: Corner | None = None
+) -> list[Entry]:
     """If the suites load only on the other side, they are listed there, and their cases fail on this one."""
     try:
         catalog = corner.session.catalog(corner.layout)
@@ -58,5 +84,4 @@ def entries_of(args: argparse.Namespace, corner: Corner, other: Corner | None = 
         if other is None:
             raise
         catalog = other.session.catalog(other.layout)
-    size = Size(args.size or Size.default_for(corner.session.host.device))
-    return select(catalog, size, args.bench, [Mode(mode) for mode in args.mode])
+    return chosen(args, project, catalog, corner.session.host.device)

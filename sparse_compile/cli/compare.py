@@ -28,7 +28,7 @@ def _measured(args: argparse.Namespace, referee: Referee, old: Side, new: Side) 
         raise UsageError("--machine chooses among stored records, and needs --stored")
     with contextlib.closing(Arena(referee.project, args.device, common.say)) as arena:
         before, after = arena.corner(old), arena.corner(new)
-        judgements = referee.compare(before, after, common.entries_of(args, after, before))
+        judgements = referee.compare(before, after, common.entries_of(args, referee.project, after, before))
     notes = ["Both sides are the same code on the same versions."] * (
         (before.source, before.session.host.stack) == (after.source, after.session.host.stack)
     )

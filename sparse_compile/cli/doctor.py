@@ -2,13 +2,16 @@
 
 import argparse
 import contextlib
+import itertools
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from sparse_compile.harness.bundled import Bundled
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.messages import Host
 from sparse_compile.harness.project import Project
@@ -73,12 +76,23 @@ def _backends(device_name: str) -> Iterator[Finding]:
         )
 
 
+def _cutlass(device: str) -> Iterator[Finding]:
+    import torch
+
+    if device == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        detail = f"it takes only Ampere and Ada (compute capability 8.x), and this is {major}.{minor}"
+        yield Finding("torch's CUTLASS 2:4", major == 8, "this card has it" if major == 8 else detail)
+
+
 def _peers() -> Iterator[Finding]:
     """Each is imported in a process of its own: one built for another torch can crash it."""
     for peer, (module, install) in _PEERS.items():
         done = subprocess.run([sys.executable, "-c", f"import {module}"], capture_output=True, text=True)
         if done.returncode:
             cause = (done.stderr.strip() or "importing it crashes").splitlines()[-1]
+            if re.search(r"libcu\w+\.so|undefined symbol", cause):
+                cause += "; its wheel is built for another CUDA or torch than this one"
             yield Finding(peer, False, f"{cause}; {install}")
         else:
             yield Finding(peer, True, "imports")
@@ -86,7 +100,8 @@ def _peers() -> Iterator[Finding]:
 
 def _project(session: Session) -> Iterator[Finding]:
     try:
-        project = Project.load(Project.find_config(Path.cwd()))
+        config = Project.nearest_config(Path.cwd())
+        project = Project.load(config) if config else Bundled(Path.cwd())
         catalog = session.catalog(project.layout())
         source = project.working_source()
     except UsageError as error:
@@ -104,9 +119,19 @@ def _project(session: Session) -> Iterator[Finding]:
         yield Finding("history", True, f"runs are filed under {source.commit[:8]}")
 
 
+def _print(*groups: Iterable[Finding]) -> None:
+    for subject, works, detail in itertools.chain(*groups):
+        print(f"{'ok' if works else 'no'}  {subject:<22} {detail}", flush=True)
+
+
 def main(args: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        import torch
+
+        harness = Finding("measuring", False, "it needs fork(), which Windows lacks; use WSL")
+        _print([harness], _backends("cuda" if torch.cuda.is_available() else "cpu"), _peers())
+        return 0
     with contextlib.closing(Session(None)) as session:
-        for findings in _host(session.host), _backends(session.host.device), _peers(), _project(session):
-            for subject, works, detail in findings:
-                print(f"{'ok' if works else 'no'}  {subject:<22} {detail}", flush=True)
+        device = session.host.device
+        _print(_host(session.host), _backends(device), _cutlass(device), _peers(), _project(session))
     return 0

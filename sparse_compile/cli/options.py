@@ -1,9 +1,12 @@
 """The command line's grammar. An option means the same on every command that has it."""
 
 import argparse
+import re
 from pathlib import Path
 
 from sparse_compile.harness.cases import Mode, Size
+from sparse_compile.harness.forecast import Shard
+from sparse_compile.harness.workload import dtype_name
 
 Parser = argparse.ArgumentParser
 
@@ -17,6 +20,33 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, with I from 1 to N")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def _parse_dtype(text: str) -> str:
+    if name := dtype_name(text):
+        return name
+    raise argparse.ArgumentTypeError(f"{text!r} is not a dtype; use fp16, bf16 or fp32")
+
+
+def _parse_sbatch(text: str) -> tuple[str, str | bool]:
+    if not (match := re.fullmatch(r"-*([a-z][a-z-]*)(?:=(.+))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return match[1], match[2] or True
+
+
+def _shard(parser: Parser) -> None:
+    parser.add_argument("--shard", type=_parse_shard, metavar="I/N", help="only the Ith of N equal parts")
+
+
+def _dtype(parser: Parser, meaning: str) -> None:
+    parser.add_argument("--dtype", type=_parse_dtype, action="append", default=[], help=meaning)
 
 
 def _device(parser: Parser) -> None:
@@ -39,6 +69,10 @@ def _measuring(parser: Parser) -> None:
     sizes = [size.value for size in Size]
     parser.add_argument("--size", choices=sizes, help="default: smoke on a CPU, quick on a GPU")
     _device(parser)
+    _stacks(parser)
+
+
+def _stacks(parser: Parser) -> None:
     option = parser.add_argument_group("stacks").add_argument
     option("--stack", help="a stack's name, pins or an interpreter (default: the installed stack)")
     option("--index", action="append", default=[], metavar="URL", help="search this index first; repeatable")
@@ -80,7 +114,45 @@ def _run(parser: Parser) -> None:
     _rounds(parser, "measure each case in N fresh processes (default: 1)")
     parser.add_argument("--resume", action="store_true", help="do the rest of the last interrupted run")
     parser.add_argument("--list", action="store_true", help="show the cases, and measure nothing")
+    parser.add_argument("--shapes", type=Path, metavar="FILE", help="the linear variants on a CSV of m, k, n")
+    _dtype(parser, "only cases with this dtype parameter; repeatable (default with --shapes: bf16)")
     _format(parser)
+    _shard(parser)
+    group = parser.add_argument_group("several GPUs")
+    where = group.add_mutually_exclusive_group().add_argument
+    where("--gpus", metavar="all|I,J", help="a shard on each of this host's GPUs")
+    where("--slurm", type=_positive, metavar="JOBS", help="a shard in each of so many Slurm jobs")
+    meaning = "an option of sbatch, such as partition=gpu; repeatable"
+    group.add_argument(
+        "--sbatch", type=_parse_sbatch, action="append", default=[], metavar="NAME=VALUE", help=meaning
+    )
+    # How those two start each shard.
+    group.add_argument("--part", help=argparse.SUPPRESS)
+    group.add_argument("--part-of", type=_parse_shard, help=argparse.SUPPRESS)
+
+
+def _share(parser: Parser) -> None:
+    option = parser.add_argument
+    option(
+        "-b", "--bench", action="append", default=[], metavar="REGEX", help="only matching cases; repeatable"
+    )
+    _dtype(parser, "repeatable (default: bf16)")
+    _device(parser)
+    option("--resume", action="store_true", help="do the rest of the last interrupted run")
+    option("-o", "--output", type=Path, metavar="FILE", help="the archive (default: a new .zip here)")
+    _stacks(parser)
+    parser.set_defaults(part=None, rounds=1, reuse_caches=False)
+
+
+def _merge(parser: Parser) -> None:
+    option = parser.add_argument
+    option(
+        "sources", nargs="+", type=Path, metavar="SOURCE", help="a folder of records, or an archive of them"
+    )
+    option(
+        "--into", type=Path, metavar="DIR", help="such as results, to commit them (default: your own records)"
+    )
+    _config(parser)
 
 
 def _compare(parser: Parser) -> None:
@@ -90,6 +162,7 @@ def _compare(parser: Parser) -> None:
     option("new", metavar="NEW")
     _cases(parser)
     _judging(parser)
+    _shard(parser)
     option("--accept", action="append", default=[], metavar="'CASE: REASON'", help="accept a regression")
     option("--stored", action="store_true", help="judge existing records, and measure nothing")
     option(
@@ -160,6 +233,8 @@ def parser() -> Parser:
     top = Parser(prog="sparse-compile", description="Checked timings of PyTorch workloads.")
     add = top.add_subparsers(dest="command", required=True).add_parser
     _run(add("run", help="measure the working tree"))
+    _share(add("share", help="measure the linear sweeps, for a table to paste and an archive to send"))
+    _merge(add("merge", help="add records from other machines or shards"))
     _compare(add("compare", help="judge one commit or stack against another, and say why"))
     _bisect(add("bisect", help="find the commit or version that made a case worse"))
     _profile(add("profile", help="write one case's trace and generated code"))

@@ -22,7 +22,7 @@ def main(args: argparse.Namespace) -> int:
     common.check_unused(args.output)
     with contextlib.closing(Arena(project, args.device, common.say)) as arena:
         corner = arena.corner(side)
-        session, chosen = corner.session, common.entries_of(args, corner)
+        session, chosen = corner.session, common.entries_of(args, project, corner)
         entries = [entry for entry in chosen if entry.obstacle(session.host.device) is None]
         if not entries:
             raise UsageError(f"{chosen[0].case} is unsupported: {chosen[0].obstacle(session.host.device)}")

@@ -1,6 +1,5 @@
 """Progress on standard error: a line for each finished case, and on a terminal a bar for the one in hand."""
 
-import statistics
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
@@ -9,30 +8,10 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 from rich.text import Text
 
-from sparse_compile.harness.cases import Case, Entry, Mode
-from sparse_compile.harness.records import Record, State
+from sparse_compile.harness.cases import Case, Entry
+from sparse_compile.harness.forecast import Forecast
+from sparse_compile.harness.records import Record
 from sparse_compile.report import units
-
-_FIRST_GUESS = {Mode.EAGER: 3.0, Mode.CUDAGRAPH: 3.0, Mode.MAX_AUTOTUNE: 30.0}  # seconds a case
-
-
-class Forecast:
-    """Expects a case to take what it took last time, or else what its nearest relatives took."""
-
-    def __init__(self, past: Iterable[Record]) -> None:
-        self._last: dict[Case, float] = {}
-        self._alike: dict[tuple[str, Mode], list[float]] = {}
-        for record in past:
-            self.learn(record)
-
-    def learn(self, record: Record) -> None:
-        if record.state is State.OK:
-            self._last[record.case] = record.cost.total
-            self._alike.setdefault((record.case.suite, record.case.mode), []).append(record.cost.total)
-
-    def seconds(self, cases: Iterable[Case]) -> float:
-        typical = {kind: statistics.fmean(costs) for kind, costs in self._alike.items()}
-        return sum(self._last.get(c, typical.get((c.suite, c.mode), _FIRST_GUESS[c.mode])) for c in cases)
 
 
 class Display:

@@ -11,7 +11,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -184,18 +184,6 @@ def _choose_stacks(conf: Config, args: argparse.Namespace) -> None:
         conf.pythons = [] if chosen and all(":" in spec for spec in chosen) else stacks.defaults
 
 
-@contextlib.contextmanager
-def _keeping(path: Path) -> Iterator[None]:
-    """Publishing begins by deleting the site's folder, with the .gitignore in it."""
-    content = path.read_bytes() if path.is_file() else None
-    try:
-        yield
-    finally:
-        if content is not None and not path.exists():
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(content)
-
-
 def _around(name: str, stock: Callable[..., Any], conf: Config, args: argparse.Namespace) -> Any:
     global _bridge
     project = Project(conf, Path.cwd())
@@ -212,10 +200,9 @@ def _around(name: str, stock: Callable[..., Any], conf: Config, args: argparse.N
                 log.info(f"Publishing to {os.path.relpath(conf.html_dir)}")
         else:
             raise UsageError("SPARSE_COMPILE_AXIS is for compare, publish, preview and show; unset it")
-        with _keeping(project.html / ".gitignore"):
-            if name == "Publish" and not package:
-                return asv_site.publish(project, args, lambda: stock(conf, args), warn)
-            return stock(conf, args)
+        if name == "Publish" and not package:
+            return asv_site.publish(project, args, lambda: stock(conf, args), warn)
+        return stock(conf, args)
     except UsageError as error:
         raise util.UserError(str(error)) from None
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """Makes `asv publish` write our pages too. They are a report, which the harness runs and does not import."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -32,15 +33,32 @@ def _write_pages(folder: Path, args: argparse.Namespace, warn: Warn) -> None:
         raise UsageError(f"the pages were not written: {done.stderr.strip()}")
     for warning in done.stderr.splitlines():
         warn(warning)
-    log.info(done.stdout.strip())
+
+
+def _swap_in(staging: Path, folder: Path) -> None:
+    """As with stock asv, nothing else stays in the folder."""
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            if path != staging:
+                shutil.rmtree(path)
+        elif path.name != ".gitignore":
+            path.unlink()
+    for path in staging.iterdir():
+        path.replace(folder / path.name)
 
 
 def publish(project: Project, args: argparse.Namespace, stock: Callable[[], object], warn: Warn) -> None:
+    """`stock` publishes to `args.html_dir`. The last site stays until the new one is whole."""
     folder = Path(args.html_dir or project.html).resolve()
+    args.html_dir = str(staging := folder / ".publishing")
     with FileLock(project.results / ".publish.lock"):  # two runs may end together
-        if (project.results / "benchmarks.json").is_file():
-            stock()
-            _make_way(folder)
-        else:  # stock asv would empty the folder too, and then have only an error to give
-            shutil.rmtree(folder, ignore_errors=True)
-        _write_pages(folder, args, warn)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            if (project.results / "benchmarks.json").is_file():  # or stock asv has only an error to give
+                stock()
+                _make_way(staging)
+            _write_pages(staging, args, warn)
+            _swap_in(staging, folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    log.info(f"Site: {os.path.relpath(folder / 'index.html')}")

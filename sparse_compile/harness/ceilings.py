@@ -15,7 +15,7 @@ from sparse_compile.harness.session import Session
 from sparse_compile.harness.store import Warn
 
 FORMAT = 1
-_NAME = "device.ceilings"  # JSON; asv would take a *.json for one of its results
+NAME = "device.ceilings"  # JSON; asv would take a *.json for one of its results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +28,9 @@ class Ceilings:
     bandwidth: float  # bytes a second
 
 
-def _read(path: Path, warn: Warn) -> Ceilings | None:
+def decode(data: bytes, path: Path, warn: Warn) -> Ceilings | None:
     try:
-        found = msgspec.json.decode(path.read_bytes(), type=Ceilings)
+        found = msgspec.json.decode(data, type=Ceilings)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         warn(f"skipped the damaged ceilings in {path}: {error}")
         return None
@@ -41,16 +41,16 @@ def _read(path: Path, warn: Warn) -> Ceilings | None:
 
 def latest(project: Project, warn: Warn) -> dict[str, Ceilings]:
     """By machine, among the user's own and the committed ones."""
-    stored = filter(None, (_read(path, warn) for path in project.record_files(_NAME)))
+    stored = filter(None, (decode(path.read_bytes(), path, warn) for path in project.record_files(NAME)))
     return {one.machine.name: one for one in sorted(stored, key=lambda one: one.finished)}
 
 
 def ensure(project: Project, session: Session, records: Iterable[Record], warn: Warn) -> None:
     """Measures them once a machine, as soon as one of its records belongs on a roofline."""
     host = session.host
-    path = project.records / host.machine.name / _NAME
+    path = project.records / host.machine.name / NAME
     is_wanted = any(r.timing and r.inspection and r.inspection.flops and r.inspection.bytes for r in records)
-    if not is_wanted or (path.exists() and _read(path, warn)):
+    if not is_wanted or (path.exists() and decode(path.read_bytes(), path, warn)):
         return
     try:
         flops, bandwidth = session.measure_ceilings()

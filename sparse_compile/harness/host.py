@@ -78,8 +78,9 @@ def describe(device: str | None) -> Host:
     no_gpu = _no_gpu()
     if no_gpu is None and device != "cpu":
         card = torch.cuda.get_device_properties(0)
+        gpu_id: str | None = str(card.uuid)
         device, gpu, memory, driver = "cuda", card.name, card.total_memory, nvml.driver_version()
     else:
-        device, gpu, driver = "cpu", None, None
+        device, gpu, driver, gpu_id = "cpu", None, None, None
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Host(device, _machine(gpu), _stack(), driver, memory, no_gpu, _no_compiler(device))
+    return Host(device, _machine(gpu), _stack(), driver, memory, no_gpu, _no_compiler(device), gpu_id)

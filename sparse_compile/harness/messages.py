@@ -28,6 +28,7 @@ class Host:
     memory: int  # of the device
     no_gpu: str | None  # why torch sees none
     no_compiler: str | None  # why Inductor cannot compile
+    gpu_id: str | None = None  # tells this card from the host's others; no record holds it
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ def _top_level_names(roots: Iterable[Path]) -> set[str]:
 
 
 class Project:
-    def __init__(self, conf: Config, folder: Path) -> None:
-        self.conf = conf
+    def __init__(self, conf: Config, folder: Path, config: Path | None = None) -> None:
+        self.conf, self.config = conf, config
         self.folder = folder.resolve()
         self.suites, self.results, self.html, self.envs = (
             (self.folder / path).resolve()
@@ -49,23 +49,31 @@ class Project:
         self.tree = self.repo / conf.repo_subdir
 
     @staticmethod
-    def find_config(start: Path) -> Path:
-        for folder in (start, *start.parents):
-            for name in CONFIG_NAMES:
-                if (folder / name).is_file():
-                    return folder / name
+    def nearest_config(start: Path) -> Path | None:
+        paths = (folder / name for folder in (start, *start.parents) for name in CONFIG_NAMES)
+        return next(filter(Path.is_file, paths), None)
+
+    @classmethod
+    def find_config(cls, start: Path) -> Path:
+        if config := cls.nearest_config(start):
+            return config
         raise UsageError("there is no asv.conf.json here or above; `sparse-compile init` writes one")
 
     @classmethod
     def load(cls, config: Path) -> "Project":
         try:
-            return cls(Config.load(str(config)), config.parent)
+            return cls(Config.load(str(config)), config.parent, config)
         except (UserError, ValueError, TypeError, OSError) as error:
             raise UsageError(f"cannot read {config.name}: {error}") from None
 
     def record_files(self, pattern: str = "*.jsonl") -> list[Path]:
-        """The user's own, and the reference records that are committed under results/."""
-        return sorted({*self.records.rglob(pattern), *(self.folder / "results").rglob(pattern)})
+        """The user's own, and the reference records."""
+        return sorted({*self.records.rglob(pattern), *self.reference_files(pattern)})
+
+    def reference_files(self, pattern: str = "*.jsonl") -> list[Path]:
+        """Those that are committed under results/."""
+        found = (self.folder / "results").rglob(pattern)
+        return sorted(path for path in found if not path.is_relative_to(self.records))
 
     def layout(self, roots: list[Path] | None = None) -> Layout:
         """For measuring the code in `roots`; by default, the working tree."""

@@ -53,6 +53,7 @@ class Source:
     commit: str | None  # None without git history
     committed: int | None  # the commit's date, in Unix seconds
     changes: str | None = None  # a digest of what differs from the commit; None if nothing does
+    release: str | None = None  # of an installed wheel; `commit` is then a digest of its files
 
     @property
     def is_clean_commit(self) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sparse_compile.harness import contest
+from filelock import FileLock
+
+from sparse_compile.harness import contest, gpu_lock
 from sparse_compile.harness.cases import Case, Entry, Mode
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.interpreter import Interpreter
@@ -26,6 +28,7 @@ class Session:
         """`device` is "cpu", "cuda", or None for the GPU if there is one."""
         if sys.platform == "win32":
             raise UsageError("measuring needs fork(), which Windows lacks; use WSL")
+        self._gpu: FileLock | None = None  # held from the first measuring on
         self.interpreter = interpreter or Interpreter()
         self._server = ForkServer(self.interpreter.python, self.interpreter.environment)
         try:
@@ -48,10 +51,13 @@ class Session:
 
     def close(self) -> None:
         self._server.close()
+        if self._gpu:
+            self._gpu.release()
+            self._gpu = None
 
     def renew(self) -> None:
         """Later workers come from a new fork server."""
-        self.close()
+        self._server.close()
         self._server = ForkServer(self.interpreter.python, self.interpreter.environment)
 
     def ask(self, layout: Layout, method: str, *arguments: object) -> Any:
@@ -77,7 +83,9 @@ class Session:
         if self.host.no_compiler and any(entry.case.mode is Mode.MAX_AUTOTUNE for entry in runnable):
             raise UsageError(f"{self.host.no_compiler}, or measure only the eager mode")
 
-    def _preload(self, entries: Sequence[Entry]) -> None:
+    def _get_ready(self, entries: Sequence[Entry]) -> None:
+        if self.host.gpu_id and not self._gpu:
+            self._gpu = gpu_lock.acquire(self.host.gpu_id)
         compiles = any(entry.case.mode is Mode.MAX_AUTOTUNE for entry in entries)
         self._server.preload("torch._inductor.compile_fx" if compiles else "torch._dynamo", "torch.profiler")
 
@@ -91,7 +99,7 @@ class Session:
         reuse_caches: bool,
     ) -> tuple[Pool, Round]:
         """Workers for round `number` of a run, for a caller that sets the turns itself."""
-        self._preload(entries)
+        self._get_ready(entries)
         round_ = Round(run.name, number, source, layout, self.host, reuse_caches)
         return Pool(self._server, round_), round_
 
@@ -113,7 +121,7 @@ class Session:
 
         Give `read_source` for a tree that someone may edit meanwhile: from then on, it is not `source`.
         """
-        self._preload(entries)
+        self._get_ready(entries)
         round_ = Round(run.name, number, source, layout, self.host, reuse_caches, export)
         for record in contest.measure(entries, self._server, round_, on_start):
             if read_source and record.cost.total and read_source() != round_.source:

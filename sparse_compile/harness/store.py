@@ -73,6 +73,10 @@ def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
             yield from filter(None, (read_line(line, path, n, warn) for n, line in enumerate(file, 1)))
 
 
+def new_run_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
+
+
 class Run:
     """One invocation's records."""
 
@@ -83,22 +87,27 @@ class Run:
         self._lock = FileLock(path.with_suffix(".lock"), blocking=False)  # held while the plan is being run
 
     @classmethod
-    def new(cls, folder: Path, machine: Machine) -> "Run":
-        return cls(folder / machine.name / f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}.jsonl")
+    def new(cls, folder: Path, machine: Machine, name: str | None = None) -> "Run":
+        return cls(folder / machine.name / f"{name or new_run_name()}.jsonl")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._plan.exists()
 
     @classmethod
-    def interrupted(cls, folder: Path, machine: Machine, source: Source, stack: Stack) -> tuple["Run", Plan]:
+    def interrupted(
+        cls, folder: Path, machine: Machine, source: Source, stack: Stack, name: str | None = None
+    ) -> tuple["Run", Plan]:
         """Takes over the newest unfinished run of this very code, on this machine and stack."""
-        for path in sorted((folder / machine.name).glob("*.plan"), reverse=True):
+        for path in sorted((folder / machine.name).glob(f"{name or '*'}.plan"), reverse=True):
             run = cls(path.with_suffix(".jsonl"))
             try:
                 plan = msgspec.json.decode(path.read_bytes(), type=Plan)
                 if (plan.format, plan.source, plan.stack) == (FORMAT, source, stack):
                     run._lock.acquire()
-                    run._write(b"\n")  # ends a line that the interruption cut short
                     return run, plan
             except (Timeout, msgspec.DecodeError):
-                continue  # still going, or stopped before it had begun
+                continue  # still going, or damaged
         raise UsageError(
             "there is no interrupted run of this code on this machine and stack; run without --resume"
         )
@@ -106,7 +115,8 @@ class Run:
     def begin(self, plan: Plan) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._lock.acquire()
-        self._plan.write_bytes(msgspec.json.encode(plan))
+        (staged := self._plan.with_suffix(".staged")).write_bytes(msgspec.json.encode(plan))
+        staged.replace(self._plan)
 
     def complete(self) -> None:
         self._plan.unlink()
@@ -114,11 +124,13 @@ class Run:
         Path(self._lock.lock_file).unlink(missing_ok=True)
 
     def append(self, record: Record) -> None:
-        self._write(msgspec.json.encode(record) + b"\n")
+        self.append_lines([msgspec.json.encode(record)])
 
-    def _write(self, data: bytes) -> None:
+    def append_lines(self, lines: Iterable[bytes]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab") as file:
-            file.write(data)
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            is_cut_short = file.read(1) not in (b"", b"\n")  # by a kill or a full disk
+            file.write(b"\n" * is_cut_short + b"".join(line + b"\n" for line in lines))
             file.flush()
             os.fsync(file.fileno())

@@ -64,12 +64,17 @@ class Workload:
         return self.backward or self.loss is not None or self.optimizer is not None
 
 
+def dtype_name(spelling: str) -> str | None:
+    """fp16, bf16 or fp32, from "bfloat16", "torch.half" and the like."""
+    word = spelling.strip().lower().removeprefix("torch.")
+    return next((others[0] for name, others in _DTYPES.items() if word == name or word in others), None)
+
+
 def parse_dtype(spelling: str) -> torch.dtype:
-    """The dtype behind "bf16", "bfloat16", "torch.half" and the like."""
+    """The dtype behind such a spelling."""
     import torch
 
-    word = spelling.strip().lower().removeprefix("torch.")
     for name, others in _DTYPES.items():
-        if word == name or word in others:
+        if others[0] == dtype_name(spelling):
             return getattr(torch, name)
     raise ValueError(f"{spelling!r} is not a dtype; use fp16, bf16 or fp32")

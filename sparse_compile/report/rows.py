@@ -67,6 +67,8 @@ def provenance(record: Record) -> str:
         hardware = f"{machine.gpu}, driver {record.driver or 'unknown'}"
     versions = ", ".join(f"{name} {version}" for name, version in record.stack.packages.items())
     code = f"commit {source.commit[:8]}" if source.commit else "no git history"
+    if source.commit and source.release:
+        code = f"sparse-compile {source.release}, build {source.commit[:8]}"
     if source.commit and source.changes:
         code += " with uncommitted changes"
     return f"{hardware}; Python {record.stack.python}, {versions}; {code}"

@@ -31,10 +31,10 @@ def test_every_suite_passes_its_check_at_smoke_size(bundled):
     assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
 
 
-@pytest.mark.parametrize(("size", "compiled"), [("smoke", 7), ("quick", 3), ("full", 7)])
+@pytest.mark.parametrize(("size", "compiled"), [("smoke", 10), ("quick", 3), ("full", 10)])
 def test_each_size_has_every_suite(bundled, size, compiled):
     cases = bundled("--list", "--size", size)
-    assert len({case["suite"] for case in cases}) == 7
+    assert len({case["suite"] for case in cases}) == 10
     assert len({case["suite"] for case in cases if case["mode"] == "max-autotune"}) == compiled
 
 

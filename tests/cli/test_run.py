@@ -6,12 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
+from sparse_compile.harness import gpu_lock
 from sparse_compile.harness.project import Project
-from sparse_compile.harness.records import State
+from sparse_compile.harness.records import Source, State
 
 TOY = """
 class Toy(Suite):
@@ -141,14 +144,13 @@ def test_what_counts_as_a_change(toy):
     assert None not in {added, source().changes} and added != source().changes  # noqa: PT018
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(toy, tmp_path, how):
+def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(toy, tmp_path):
     stall = tmp_path / "pid"
     process = toy.start("sparse_compile", *EAGER, STALL=str(stall))
     while not (stall.exists() and stall.read_text()):
         assert process.poll() is None
         time.sleep(0.1)
-    process.send_signal(how)
+    process.send_signal(signal.SIGINT)
     assert "Traceback" not in process.communicate(timeout=60)[1]
     (kept,) = toy.records()
     with contextlib.suppress(ProcessLookupError):
@@ -161,6 +163,49 @@ def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(toy, tm
     first, second = toy.records()
     assert (first, second.run, second.case.shape, second.state) == (kept, kept.run, "8", State.OK)
     assert not list(toy.path.glob(".asv/**/*.plan"))
+
+
+def test_faults_at_random_moments_lose_nothing():
+    script = Path(__file__).parents[2] / "scripts/check_faults.py"
+    done = subprocess.run([sys.executable, script, "3", "--seed", "1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 faults" in done.stdout
+
+
+def test_each_gpu_gets_a_shard_and_the_table_has_them_all(toy):
+    spy = 'open(os.environ["LOGS"] + f"/{shape}.log", "w").write(os.environ["CUDA_VISIBLE_DEVICES"])'
+    toy.suite(TOY.replace("        return Workload", f"        {spy}\n        return Workload"))
+    done = toy.cli(
+        *EAGER, "--gpus", "all", "--format", "json", CUDA_VISIBLE_DEVICES="3,5", LOGS=str(toy.path)
+    )
+    assert [(case["shape"], case["state"]) for case in json.loads(done.stdout)["cases"]] == [
+        ("4", "ok"),
+        ("8", "ok"),
+    ]
+    assert [(toy.path / f"{shape}.log").read_text() for shape in (4, 8)] == ["3", "5"]
+
+
+def test_a_failed_publish_leaves_the_last_site(toy, make_record):
+    toy.store([make_record(source=Source(toy.git("rev-parse", "HEAD"), 0))])
+    toy.asv("publish")
+    site = {path: path.read_bytes() for path in (toy.path / "html").rglob("*") if path.is_file()}
+    toy.configure(thresholds={"time": "fast"})
+    assert "the pages were not written" in toy.asv("publish", status=1)
+    assert site == {path: path.read_bytes() for path in (toy.path / "html").rglob("*") if path.is_file()}
+
+
+def test_a_second_command_waits_for_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    held = [gpu_lock.acquire("card"), gpu_lock.acquire("card")]  # as the two sides of a comparison do
+    code = "from sparse_compile.harness.gpu_lock import acquire; acquire('other'); acquire('card')"
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], env=env, stderr=subprocess.PIPE, text=True) as second:
+        assert "waiting" in second.stderr.readline()
+        for lock in held:
+            with pytest.raises(subprocess.TimeoutExpired):
+                second.wait(0.2)
+            lock.release()
+        assert second.wait(30) == 0
 
 
 def test_two_runs_at_once_both_keep_their_records(toy):

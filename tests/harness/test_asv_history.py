@@ -27,7 +27,7 @@ def history(new_scratch):
         )
     }
     op = today["sparse_compile/ops/linear.py"]
-    slow_op = op.replace("    if x.ndim == 2:", "    __import__('time').sleep(0.03)\n    if x.ndim == 2:")
+    slow_op = op.replace("    extras = ", "    __import__('time').sleep(0.03)\n    extras = ")
     assert slow_op != op
 
     repo.no_api = repo.commit({"sparse_compile/__init__.py": "", "sparse_compile/harness/trial.py": "1 / 0"})

@@ -39,7 +39,7 @@ class Commits:
 
     def _described(self, measured: set[str]) -> dict[str, Commit]:
         listing = ""
-        with contextlib.suppress(UsageError):  # no repository, or no commit in it
+        with contextlib.suppress(UsageError, FileNotFoundError):  # no repository, no commit, or no git
             listing = git(self.repo, "log", "--all", "--no-show-signature", "-z", "--format=%H%n%D%n%s")
         known = {}
         for entry in filter(None, listing.encode(errors="replace").decode().split("\0")):
