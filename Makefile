@@ -10,7 +10,7 @@ bench: .venv/installed
 test:
 	$(MAKE) --no-print-directory --jobs 2 lint .venv/tools chromium
 	$(BIN)/python -m compileall -q sparse_compile
-	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -8,12 +8,13 @@ from sparse_compile.cli.common import say
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Source
-from sparse_compile.report import policy, site
 
 
 def publish(project: Project) -> None:
     """The records are on disk by now, so a failure here is only reported."""
     if project.config is None:  # asv's own pages need a repository
+        from sparse_compile.report import policy, site  # a second's imports, which others need not wait for
+
         try:
             site.write(project, project.html, policy.Thresholds(), None, say)
         except (UsageError, OSError) as error:

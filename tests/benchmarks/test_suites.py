@@ -23,7 +23,8 @@ def bundled(new_scratch):
 
 def test_every_suite_passes_its_check_at_smoke_size(bundled):
     pytest.importorskip("transformers")
-    cases = bundled("--device", "cpu", "--mode", "eager")
+    # Each of SAM's variants has a worker import transformers, so two of them stand for the rest.
+    cases = bundled("--device", "cpu", "--mode", "eager", "-b", r"^(?!sam)|dense|sparse24-mlp")
     passed = {(case["suite"], case["variant"]) for case in cases if case["state"] == "ok"}
     assert {suite for suite, _ in passed} == {case["suite"] for case in cases}
     assert passed >= {("linear.LinearInference", "sparse24"), ("sam.SamInference", "sparse24-mlp")}

@@ -167,7 +167,7 @@ def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(toy, tm
 
 def test_faults_at_random_moments_lose_nothing():
     script = Path(__file__).parents[2] / "scripts/check_faults.py"
-    done = subprocess.run([sys.executable, script, "3", "--seed", "1"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "3", "--within", "6"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 faults" in done.stdout
 
