@@ -79,6 +79,8 @@ def main(args: argparse.Namespace) -> int:
     started = time.monotonic()
     if args.resume and any(getattr(args, name) for name in _CHOICES):
         raise UsageError("--resume takes the cases and options of the interrupted run; give it no others")
+    if args.sbatch and not args.slurm:
+        raise UsageError("--sbatch goes with --slurm")
     project = common.project_of(args)
     own_shapes = shapes.read(args.shapes) if args.shapes else []
 

@@ -122,6 +122,8 @@ def merge(sources: Sequence[Path], folder: Path, lock: Path, warn: Warn) -> Merg
         if count == sum(map(len, runs.values())):
             raise UsageError(f"{source} holds no records; nothing was merged")
 
+    if unfiled := sum(not line.record.source.is_clean_commit for lines in runs.values() for line in lines):
+        warn(f"{unfiled} of these records are of uncommitted code, so the site leaves them out.")
     with FileLock(lock):
         additions = {path: _new_lines(path, lines, warn) for path, lines in runs.items()}
         for path, lines in additions.items():

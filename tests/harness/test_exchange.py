@@ -70,6 +70,13 @@ def test_a_damaged_line_is_named_and_the_rest_is_merged(inbox, make_record):
     assert "line 2 of" in inbox.warnings[0]
 
 
+def test_records_that_the_site_will_not_show_are_pointed_out(inbox, make_record):
+    assert inbox.merge(
+        inbox.archive({"a.jsonl": lines(make_record(source=Source("a" * 40, 0, "edits")))})
+    ) == (1, 0)
+    assert "1 of these records are of uncommitted code" in inbox.warnings[0]
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
