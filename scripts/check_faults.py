@@ -113,10 +113,14 @@ def main():
     parser.add_argument("--within", type=float, default=10, help="the latest moment, in seconds")
     parser.add_argument("--kinds", nargs="+", default=["SIGKILL", "Ctrl-C", "full disk"])
     args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job passes on that it ignores it
     with tempfile.TemporaryDirectory() as scratch:
         check, struck = Check(Path(scratch), random.Random(args.seed)), 0
-        while struck < args.count:
+        for _ in range(10 * args.count):
             struck += check.fault(args.kinds[struck % len(args.kinds)], args.within)
+            if struck == args.count:
+                break
+        assert struck == args.count, "most runs ended before their fault; pass a shorter --within"
         check.finish()
     print(f"{struck} faults; {len(check.kept)} records of {len(check.kept) // CASES} runs, all whole")
 
