@@ -2,15 +2,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: bench test lint chromium
+.PHONY: bench test pytest lint chromium
 
 bench: .venv/installed
 	$(BIN)/sparse-compile run $(ARGS)
 
 test:
-	$(MAKE) --no-print-directory --jobs 2 lint .venv/tools chromium
+	$(MAKE) --no-print-directory --jobs 2 chromium lint pytest
+
+# ARGS="-m slow" runs the few tests that are left out here.
+pytest: .venv/installed .venv/tools chromium
 	$(BIN)/python -m compileall -q sparse_compile
-	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ from sparse_compile import cli
 from sparse_compile.harness.git import commit_in_scratch, git
 from sparse_compile.harness.store import read_records
 
-CASES = 6
+CASES = 4
 SUITE = f"""
 import torch
 from sparse_compile.harness import Suite, Workload

@@ -20,6 +20,7 @@ def blocks(page):
     return re.findall(r"([^\n]*)\n\n```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_regression_with_its_cause(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

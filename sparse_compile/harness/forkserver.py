@@ -23,10 +23,12 @@ from typing import Any, NoReturn
 def _preload(modules: list[str]) -> None:
     # Inductor asks whether there is a GPU as it loads. Asking CUDA itself would leave every fork without one.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    gc.disable()  # imports leave little garbage, and collecting slows them
     for module in modules:
         importlib.import_module(module)
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()  # keeps collections in the workers short
+    gc.enable()
 
 
 def _become_worker(descriptor: int, layout: list[Any], folder: Path) -> NoReturn:

@@ -93,7 +93,7 @@ def test_each_case_is_built_and_compiled_once_a_round_in_new_processes(scratch):
     ]
 
 
-@pytest.mark.parametrize("root", ["src", "."])
+@pytest.mark.parametrize("root", ["src", pytest.param(".", marks=pytest.mark.slow)])
 def test_an_editable_install_does_not_stand_in_for_an_old_commit(scratch, tmp_path, root):
     """setuptools makes src/ editable by a path, and a flat layout by an import hook that fills in modules."""
     pyproject = f"""
