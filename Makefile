@@ -10,7 +10,7 @@ bench: .venv/installed
 test:
 	$(MAKE) --no-print-directory --jobs 2 chromium lint pytest
 
-# ARGS="-m slow" runs the few tests that are left out here.
+# ARGS="-m slow" runs the tests that are left out here.
 pytest: .venv/installed .venv/tools chromium
 	$(BIN)/python -m compileall -q sparse_compile
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \

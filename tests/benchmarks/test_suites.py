@@ -21,6 +21,7 @@ def bundled(new_scratch):
     return lambda *arguments: json.loads(repo.cli("run", "--format", "json", *arguments).stdout)["cases"]
 
 
+@pytest.mark.slow
 def test_every_suite_passes_its_check_at_smoke_size(bundled):
     pytest.importorskip("transformers")
     # Each of SAM's variants has a worker import transformers, so two of them stand for the rest.

@@ -48,6 +48,7 @@ def test_a_slowdown_is_traced_to_its_commit_past_points_that_do_not_build_or_run
     assert "nothing to bisect" in done.stderr
 
 
+@pytest.mark.slow
 def test_released_versions_are_bisected_in_pep_440_order(scratch, make_wheel, tmp_path):
     scratch.suite(SUITE)
     scratch.commit()
@@ -57,6 +58,7 @@ def test_released_versions_are_bisected_in_pep_440_order(scratch, make_wheel, tm
     assert "First bad: dep==0.9\n" in scratch.cli("bisect", "dep==0.8", "dep==0.10", *EAGER, *offline).stdout
 
 
+@pytest.mark.slow
 def test_a_dependencys_checkout_is_bisected_and_what_cannot_be_told_is_listed(scratch, new_scratch):
     scratch.suite(SUITE)
     scratch.commit()

@@ -115,6 +115,7 @@ def test_the_command_under_a_regression_reproduces_that_one_case(eager, repo):
     assert repo.cli(*arguments, "--max-rounds=1", status=1).stdout.splitlines()[-1] == "1 regressed"
 
 
+@pytest.mark.slow
 def test_a_graph_break_is_named_with_its_line(repo):
     (case,) = compare(repo, "--size=full", "-b", "breaks, max", "--max-rounds=1", status=1).values()
     assert case["peak_memory_verdict"] == "regressed"
@@ -125,6 +126,7 @@ def test_a_graph_break_is_named_with_its_line(repo):
     )
 
 
+@pytest.mark.slow
 def test_profile_writes_a_trace_and_the_generated_code(repo, tmp_path):
     before = repo.records()
     repo.cli("profile", "--device", repo.device, "--size=full", "-b", "breaks, max", "-o", str(tmp_path))
@@ -149,6 +151,7 @@ def test_a_side_that_does_not_import_is_a_regression_and_a_comparison_with_it_no
     assert (status, "nothing was compared" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_calibrate_counts_verdicts_beside_asvs(scratch):
     done = scratch.cli("calibrate", "--device=cpu", "--identical=2", "--planted=1", "--format=json")
     rows = {(row["code"], row["metric"]): row for row in json.loads(done.stdout)["cases"]}

@@ -144,6 +144,7 @@ def test_what_counts_as_a_change(toy):
     assert None not in {added, source().changes} and added != source().changes  # noqa: PT018
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(toy, tmp_path):
     stall = tmp_path / "pid"
     process = toy.start("sparse_compile", *EAGER, STALL=str(stall))
@@ -208,6 +209,7 @@ def test_a_second_command_waits_for_the_gpu(tmp_path, monkeypatch):
         assert second.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_both_keep_their_records(toy):
     runs = [toy.start("sparse_compile", *EAGER, "-b", rf"\({shape},") for shape in (4, 8)]
     assert [(run.communicate(), run.returncode)[1] for run in runs] == [0, 0]
@@ -224,6 +226,7 @@ def test_help_publish_and_the_harness_import_neither_torch_nor_the_library():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_doctor_says_what_works_and_why_the_rest_does_not(toy):
     lines = [
         " ".join(line.split()) for line in toy.cli("doctor", CUDA_VISIBLE_DEVICES="").stdout.splitlines()

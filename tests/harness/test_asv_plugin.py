@@ -144,6 +144,7 @@ def test_an_editable_install_does_not_stand_in_for_an_old_commit(scratch, tmp_pa
     assert "5.00 | toy.track_scale" in " ".join(scratch.asv("compare", old, new).split())
 
 
+@pytest.mark.slow
 def test_a_failed_case_fails_asv_run_and_a_known_one_does_not(scratch):
     scratch.suite("""
         class Toy(Suite):

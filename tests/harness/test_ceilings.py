@@ -21,6 +21,7 @@ class Toy(Suite):
 """
 
 
+@pytest.mark.slow
 def test_ceilings_are_measured_once_a_record_belongs_on_a_roofline(scratch):
     scratch.suite(SUITE)
     project, run = Project.load(scratch.path / "asv.conf.json"), ("run", "--device", "cpu", "--mode", "eager")

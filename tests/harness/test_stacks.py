@@ -193,6 +193,7 @@ def test_the_shipped_matrix_is_used_only_on_request():
     assert shipped.names[1:] == [f"torch-2.{minor}" for minor in range(11, 17)]
 
 
+@pytest.mark.slow
 def test_stock_asv_runs_over_the_stacks_and_compares_and_publishes_along_versions(
     scratch, make_wheel, tmp_path
 ):
