@@ -30,6 +30,7 @@ _TILES = [
 
 ours = partial(Variant, needs="sparse_compile:sparsify_")
 ours_8_bit = partial(Variant, needs="sparse_compile:Sparse24Weight.scaled_linear")
+OURS_IN_EACH_PRECISION = [ours("sparse24"), ours_8_bit("sparse24-int8"), ours_8_bit("sparse24-fp8")]
 torchao = partial(Variant, peer="torchao", install="pip install 'torchao<0.19'", cuda_only=True)
 torchao_inference = partial(torchao, needs="torchao.sparsity:semi_sparse_weight")
 torchao_training = partial(

@@ -8,11 +8,10 @@ from sparse_compile.harness import Suite, Unsupported, Variant, Where, Workload,
 from ._common import (
     DINO_VIT_L,
     LINEAR_SMOKE,
+    OURS_IN_EACH_PRECISION,
     compiler_of,
     fp32_copy,
     mask_,
-    ours,
-    ours_8_bit,
     sparsify_as,
     tolerance_of,
     torchao,
@@ -82,9 +81,7 @@ class LinearInference(Suite):
     parameters = {"dtype": ["fp16", "bf16"]}
     variants = [
         "dense",
-        ours("sparse24"),
-        ours_8_bit("sparse24-int8"),
-        ours_8_bit("sparse24-fp8"),
+        *OURS_IN_EACH_PRECISION,
         Variant("torch-cusparselt", peer="torch", cuda_only=True),
         Variant("cusparselt-tuned", peer="torch", cuda_only=True),
         Variant("torch-cutlass-2:4", peer="torch", cuda_only=True),

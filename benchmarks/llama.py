@@ -6,9 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sparse_compile.harness import Suite, Variant, Where, Workload
+from sparse_compile.harness import Suite, Where, Workload
 
-from ._common import compiler_of, fp32_copy, linears, mask_, ours, ours_8_bit, sparsify_as, tolerance_of
+from ._common import (
+    OURS_IN_EACH_PRECISION,
+    compiler_of,
+    fp32_copy,
+    linears,
+    mask_,
+    sparsify_as,
+    tolerance_of,
+)
 
 
 class Llama(NamedTuple):
@@ -60,12 +68,7 @@ class _Block(nn.Module):
 class DecodeStep(Suite):
     shapes = list(LLAMAS)
     parameters = {"batch": [1, 16]}
-    variants: list[str | Variant] = [
-        "dense",
-        ours("sparse24"),
-        ours_8_bit("sparse24-int8"),
-        ours_8_bit("sparse24-fp8"),
-    ]
+    variants = ["dense", *OURS_IN_EACH_PRECISION]
     sizes = {
         "smoke": [
             Where(shape="tiny", batch=1, mode=["eager", "cudagraph"]),

@@ -4,9 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sparse_compile.harness import Suite, Variant, Where, Workload, parse_dtype
+from sparse_compile.harness import Suite, Where, Workload, parse_dtype
 
-from ._common import compiler_of, fp32_copy, mask_, ours, ours_8_bit, sparsify_as, tolerance_of
+from ._common import (
+    OURS_IN_EACH_PRECISION,
+    compiler_of,
+    fp32_copy,
+    mask_,
+    sparsify_as,
+    tolerance_of,
+)
 
 SMOKE, FULL = (64, 128, 512), (32768, 1024, 4096)
 
@@ -26,12 +33,7 @@ class MlpInference(Suite):
     shapes = [SMOKE, FULL]
     shape_names = ("tokens", "width", "hidden")
     parameters = {"dtype": ["fp16", "bf16"]}
-    variants: list[str | Variant] = [
-        "dense",
-        ours("sparse24"),
-        ours_8_bit("sparse24-int8"),
-        ours_8_bit("sparse24-fp8"),
-    ]
+    variants = ["dense", *OURS_IN_EACH_PRECISION]
     sizes = {
         "smoke": [
             Where(shape=SMOKE, dtype="bf16", mode=["eager", "cudagraph"]),

@@ -5,12 +5,12 @@ import torch
 from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
 from ._common import (
+    OURS_IN_EACH_PRECISION,
     compiler_of,
     fp32_copy,
     linears,
     mask_,
     ours,
-    ours_8_bit,
     sparsify_as,
     tolerance_of,
     torchao_inference,
@@ -77,9 +77,7 @@ class SamInference(_Sam):
     variants: list[str | Variant] = [
         "dense",
         ours("sparse24-mlp"),
-        ours("sparse24"),
-        ours_8_bit("sparse24-int8"),
-        ours_8_bit("sparse24-fp8"),
+        *OURS_IN_EACH_PRECISION,
         torchao_inference("torchao-2:4-mlp"),
         torchao_inference("torchao-2:4"),
     ]

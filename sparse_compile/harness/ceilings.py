@@ -1,6 +1,5 @@
 """A machine's ceilings on disk: one file beside its records."""
 
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,7 +11,7 @@ from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.project import Project
 from sparse_compile.harness.records import Machine, Record, Stack
 from sparse_compile.harness.session import Session
-from sparse_compile.harness.store import Warn
+from sparse_compile.harness.store import Warn, write_whole
 
 FORMAT = 1
 NAME = "device.ceilings"  # JSON; asv would take a *.json for one of its results
@@ -60,6 +59,4 @@ def ensure(project: Project, session: Session, records: Iterable[Record], warn: 
     measured = Ceilings(
         machine=host.machine, stack=host.stack, finished=datetime.now(UTC), flops=flops, bandwidth=bandwidth
     )
-    staged = path.with_suffix(f".{secrets.token_hex(3)}")
-    staged.write_bytes(msgspec.json.encode(measured) + b"\n")
-    staged.replace(path)
+    write_whole(path, msgspec.json.encode(measured) + b"\n")

@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-import secrets
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from filelock import FileLock
 from sparse_compile.harness import ceilings
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.records import Record
-from sparse_compile.harness.store import Run, Warn, read_line, read_records
+from sparse_compile.harness.store import Run, Warn, read_line, read_records, write_whole
 
 FORMAT = 1
 MOST_BYTES = 2**30  # of an archive, packed or unpacked
@@ -132,7 +131,6 @@ def merge(sources: Sequence[Path], folder: Path, lock: Path, warn: Warn) -> Merg
         for path, data in roofs.items():
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                (staged := path.with_suffix(f".{secrets.token_hex(3)}")).write_bytes(data)
-                staged.replace(path)
+                write_whole(path, data)
     added = sum(map(len, additions.values()))
     return Merged(added, sum(map(len, runs.values())) - added, sorted({path.parent.name for path in runs}))

@@ -73,6 +73,13 @@ def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
             yield from filter(None, (read_line(line, path, n, warn) for n, line in enumerate(file, 1)))
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader finds all of it, or what was there before."""
+    staged = path.with_suffix(f".{secrets.token_hex(3)}")
+    staged.write_bytes(data)
+    staged.replace(path)
+
+
 def new_run_name() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
 
@@ -115,8 +122,7 @@ class Run:
     def begin(self, plan: Plan) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._lock.acquire()
-        (staged := self._plan.with_suffix(".staged")).write_bytes(msgspec.json.encode(plan))
-        staged.replace(self._plan)
+        write_whole(self._plan, msgspec.json.encode(plan))
 
     def complete(self) -> None:
         self._plan.unlink()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparse_compile.nn.copies import packed_like
 from sparse_compile.nn.stored import FORMAT, Stored, check_format
 from sparse_compile.nn.weight import Sparse24Weight
 
@@ -45,14 +46,11 @@ def _read(state: dict[str, Any], key: str, like: Sparse24Weight) -> Sparse24Weig
         if entries.dtype is like.reads.quantized and entries.shape == like.shape:
             return Sparse24Weight.from_entries(entries, scale, like.dtype, like.backend)
         source = entries if scale is None else entries.float() * scale[:, None]
-    if isinstance(source, Sparse24Weight) and source.reads == like.reads:
-        return source
     if source.shape != like.shape:
         raise ValueError(
             f"the checkpoint's shape is {tuple(source.shape)}, and the model's {tuple(like.shape)}"
         )
-    dense = source.to_dense().to(like.device, like.dtype)
-    return Sparse24Weight.from_dense(dense, like.backend, like.quantize)
+    return packed_like(source, like)
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:

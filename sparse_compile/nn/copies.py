@@ -40,6 +40,14 @@ def _to_copy(
     return Sparse24Weight(packed, reads, weight.shape[:-2], scale)
 
 
+def packed_like(source: torch.Tensor, like: Sparse24Weight) -> Sparse24Weight:
+    """`source` with the back end and precision of `like`. It raises ValueError if that is not 2:4."""
+    if isinstance(source, Sparse24Weight) and source.reads == like.reads:
+        return source
+    dense = source.to_dense().to(like.device, like.dtype).expand(like.shape)
+    return Sparse24Weight.from_dense(dense, like.backend, like.quantize)
+
+
 @handles(aten.copy_.default)
 def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(target, Sparse24Weight):
@@ -47,9 +55,7 @@ def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = Fals
     if target.reads.partial:
         raise refusal("writing to some of its rows")
     whole(target, "being written")
-    if not (isinstance(source, Sparse24Weight) and source.reads == target.reads):
-        dense = source.to_dense().to(target.device, target.dtype).expand(target.shape)
-        source = Sparse24Weight.from_dense(dense, target.backend, target.quantize)
+    source = packed_like(source, target)
     for name in target.__tensor_flatten__()[0]:
         getattr(target, name).copy_(getattr(source, name))
     return target
