@@ -53,10 +53,10 @@ def _sm80_tilings(form: Form, m: int, n: int, gpu: Gpu) -> Iterator[Sm80Tiling]:
     yield Sm80Tiling(tile_m=8 if m <= 8 else 16, bands=2, teams=2, stages=3, warps_n=2)
 
 
-def _sm90_tilings(m: int, n: int, k_bytes: int, gpu: Gpu) -> Iterator[Sm90Tiling]:
+def _sm90_tilings(form: Form, m: int, n: int, k_bytes: int, gpu: Gpu) -> Iterator[Sm90Tiling]:
     stages = 8 if k_bytes <= 48 * STEP_BYTES else 16  # a short kernel starts sooner with a short ring
     for tile_m, (consumers, blocks) in itertools.product((16, 32, 64, 128, 256), [(1, 1), (2, 1), (2, 2)]):
-        if tile_m * blocks <= 256 and tile_m < max(2 * m, 32):
+        if tile_m * blocks <= 256 and tile_m < max(2 * m, 32 if form.turned == "none" else 128):
             yield (plain := Sm90Tiling(tile_m, consumers, blocks, most_stages=stages))
             if 2 * plain.grid(m, n) <= gpu.multiprocessors:
                 yield dataclasses.replace(plain, splits=2)
@@ -86,7 +86,8 @@ def _nanoseconds(tiling: Tiling, form: Form, m: int, n: int, k_bytes: int, gpu: 
         busiest = waves * (steps * outputs / 20 + 570)
         return 3460 + 300 * is_split + _slowest(memory, l2, busiest)
 
-    cycles = tiling.tile_n / 64 * (tiling.tile_m + 32)  # a wgmma first reads its part of w
+    # A wgmma first reads its part of w.
+    cycles = tiling.tile_n / 64 * (tiling.tile_m + 32) * (2 if form.dense else 1)
     step = max((x_bytes + w_bytes) / 168, cycles * 0.67, 76) + 26 * (tiling.cluster > tiling.splits)
     busiest = waves * (steps * step + outputs / 40)
     # At its power limit, the chip takes as long as the energy does.
@@ -100,7 +101,7 @@ def ranked(backend: str, form: Form, m: int, n: int, k_bytes: int, gpu: Gpu) -> 
     """The most promising first."""
     tilings: list[Tiling] = []
     if backend == "sm90":
-        tilings += _sm90_tilings(m, n, k_bytes, gpu)
+        tilings += _sm90_tilings(form, m, n, k_bytes, gpu)
     # Hopper only emulates mma.sp in fp8.
     if backend == "sm80" or (m <= 128 and form.operand is not torch.float8_e4m3fn):
         tilings += _sm80_tilings(form, m, n, gpu)

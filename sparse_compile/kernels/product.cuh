@@ -11,15 +11,21 @@
 //   ELEMENT     f16 or bf16: the type of y, bias and residual
 //   ACTIVATION  one of Activation
 //   RESIDUAL    0 or 1
+//   DENSE       1 for int8 training on Hopper: w is not sparse but plain rows, with the stride of x and maybe no scales
+//   TURNED      for pruned inputs on Hopper, in 16 bits: which of x and y is stored transposed, or none. A turned y
+//               has its bias along M, in fp32, in the place of x_scale.
 #pragma once
 #include "ptx.cuh"
 
+enum class Turned { none, x, y };
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 constexpr bool SCALED = Type::OPERAND == Type::s8 || Type::OPERAND == Type::e4m3;
-constexpr int POSITION_WORDS = SCALED ? 2 : 1;                        // for each thread of a warpgroup
-constexpr int VALUE_BYTES = 64 * 64;                                  // a block's kept values,
-constexpr int BLOCK_BYTES = VALUE_BYTES + 128 * 4 * POSITION_WORDS;  // then their positions
+constexpr bool TURNS_X = Turned::TURNED == Turned::x, TURNS_Y = Turned::TURNED == Turned::y;
+constexpr int POSITION_WORDS = SCALED ? 2 : 1;            // for each thread of a warpgroup
+constexpr int VALUE_BYTES = 64 * 64;                      // a block's kept values,
+constexpr int POSITION_BYTES = 128 * 4 * POSITION_WORDS;  // then their positions
+constexpr int BLOCK_BYTES = DENSE ? 64 * 128 : VALUE_BYTES + POSITION_BYTES;
 
 // Rows of x, y and the residual start on 16 bytes.
 struct Product {
@@ -30,6 +36,7 @@ struct Product {
   u64 x_stride, residual_stride, y_stride;  // in bytes
   int m, n, k_bytes;
 
+  DEVICE bool has_w_scale() const { return SCALED && (!DENSE || w_scale); }
   DEVICE int steps() const { return (k_bytes + 127) / 128; }
 
   // The blocks of these 64 features. Past the end of w the last ones stand in; their results fall outside y.
@@ -73,7 +80,7 @@ struct Features {
     for (int i = 0; i < 2; ++i) {
       int feature = min(first + threadIdx.x % 32 / 4 + 8 * i, product.n - 1);
       bias[i] = product.bias ? product.bias[feature] : 0;
-      if constexpr (SCALED) scale[i] = product.w_scale[feature];
+      if constexpr (SCALED) scale[i] = product.has_w_scale() ? product.w_scale[feature] : 1;
     }
   }
 
@@ -85,7 +92,7 @@ struct Features {
       u32 bits = fragment[2 * i + row];
       float sum = Type::OPERAND == Type::s8 ? float(int(bits)) : __uint_as_float(bits);
       if constexpr (SCALED) sum = sum * __uint_as_float(row_scales[row]) * scale[i];
-      results[row] = activate(sum + widen(bias[i]));
+      results[row] = activate(sum + (TURNS_Y ? __uint_as_float(row_scales[row]) : widen(bias[i])));
     }
     return narrow_pair(results[0], results[1]);
   }
@@ -130,7 +137,7 @@ DEVICE void prefetch_features(const Product& product, int first, int count) {
   int offset = threadIdx.x * 8;
   if (offset >= count || first + offset >= product.n) return;
   if (product.bias) prefetch(product.bias + first + offset);
-  if constexpr (SCALED) prefetch(product.w_scale + first + offset);
+  if (product.has_w_scale()) prefetch(product.w_scale + first + offset);
 }
 
 // Adds up a tile of BANDS_ x GROUPS fragments whose K was split into PARTS, over warps and the SPLITS blocks of a

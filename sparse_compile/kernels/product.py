@@ -7,6 +7,7 @@ import torch
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.int8: "s8", torch.float8_e4m3fn: "e4m3"}
 STEP_BYTES = 128  # of K
+LARGEST = 2**30  # the kernels count rows and columns in 32 bits, and tiles reach past the end
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -18,6 +19,12 @@ class Form(NamedTuple):
     element: torch.dtype  # of the result
     activation: str = "none"
     residual: bool = False
+    dense: bool = False  # the weight is plain int8 rows, with the stride of x
+    turned: str = "none"  # or the one of "x" and "y" that is stored transposed
+
+    @property
+    def needs_hopper(self) -> bool:
+        return self.dense or self.turned != "none"
 
     @property
     def scaled(self) -> bool:
@@ -25,12 +32,13 @@ class Form(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return 5120 if self.scaled else 4608
+        return 64 * STEP_BYTES if self.dense else 5120 if self.scaled else 4608
 
     def kernel_name(self, source: str) -> str:
         """What a profile shows."""
         fused = [self.activation] * (self.activation != "none") + ["residual"] * self.residual
-        return "_".join([source, TYPES[self.operand], *fused])
+        kernel = source.replace("sparse", "dense") if self.dense else source
+        return "_".join([kernel, TYPES[self.operand], *fused])
 
     def defines(self, source: str) -> dict[str, object]:
         return {
@@ -40,6 +48,8 @@ class Form(NamedTuple):
             "ELEMENT": TYPES[self.element],
             "ACTIVATION": self.activation,
             "RESIDUAL": int(self.residual),
+            "DENSE": int(self.dense),
+            "TURNED": self.turned,
         }
 
 

@@ -8,6 +8,7 @@ import torch
 
 from sparse_compile.kernels import jit
 from sparse_compile.kernels.launch import Kernel, Launch, gpu_of
+from sparse_compile.kernels.matrix import matrix_defines
 from sparse_compile.kernels.product import TYPES, ceil_div
 from sparse_compile.kernels.rows import as_rows, empty_rows
 
@@ -23,7 +24,7 @@ class _Rows(ctypes.Structure):
 
 
 def defines(element: torch.dtype, operand: torch.dtype, row_threads: int) -> dict[str, object]:
-    return {"NAME": SOURCE, "ELEMENT": TYPES[element], "OPERAND": TYPES[operand], "ROW_THREADS": row_threads}
+    return {"NAME": SOURCE, **matrix_defines(element), "OPERAND": TYPES[operand], "ROW_THREADS": row_threads}
 
 
 @functools.cache

@@ -38,7 +38,8 @@ class Sm80Tiling:
         return max(self.teams * self.stages * self.stage_bytes(form), inbox)
 
     def fits(self, form: Form, k_bytes: int, gpu: Gpu) -> bool:
-        return self.shared_bytes(form) <= gpu.shared_bytes and (self.splits == 1 or gpu.is_hopper)
+        has_room = self.shared_bytes(form) <= gpu.shared_bytes
+        return has_room and not form.needs_hopper and (self.splits == 1 or gpu.is_hopper)
 
     def grid(self, m: int, n: int) -> int:
         return ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n) * self.splits

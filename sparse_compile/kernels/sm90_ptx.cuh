@@ -105,7 +105,7 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Two 8x8 matrices, each transposed. Lane l < 16 gives the address of row l % 8 of matrix l / 8.
+// Two 8x8 matrices. Lane l < 16 gives the address of row l % 8 of matrix l / 8.
 
 DEVICE void load_transposed(u32 (&pairs)[2], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
@@ -114,10 +114,16 @@ DEVICE void load_transposed(u32 (&pairs)[2], u32 row_address) {
                : "memory");
 }
 
-DEVICE void store_transposed(u32 row_address, const u32 (&pairs)[2]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row_address), "r"(pairs[0]),
-               "r"(pairs[1])
-               : "memory");
+template <bool TRANSPOSED>
+DEVICE void store_matrices(u32 row_address, const u32 (&pairs)[2]) {
+  if constexpr (TRANSPOSED)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row_address), "r"(pairs[0]),
+                 "r"(pairs[1])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row_address), "r"(pairs[0]),
+                 "r"(pairs[1])
+                 : "memory");
 }
 
 // Tensor cores
@@ -162,8 +168,20 @@ DEVICE void sparse_mma(u32 (&d)[TILE_M / 2], u64 sparse, u64 dense, const u32 (&
     SPARSE_MMA("k64", 0, "");
   else if constexpr (Type::OPERAND == Type::e4m3)
     SPARSE_MMA("k64", 0, ", 1, 1");
+  else if constexpr (TURNS_X && HALF == 0)
+    SPARSE_MMA("k32", 0, ", 1, 1, 0, 1");
+  else if constexpr (TURNS_X)
+    SPARSE_MMA("k32", 1, ", 1, 1, 0, 1");
   else if constexpr (HALF == 0)
     SPARSE_MMA("k32", 0, ", 1, 1, 0, 0");
   else
     SPARSE_MMA("k32", 1, ", 1, 1, 0, 0");
+}
+
+// The same for dense int8, over a quarter of a step.
+DEVICE void dense_mma(u32 (&d)[TILE_M / 2], u64 left, u64 right, u32 add) {
+  u32 unused = 0;
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %3, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n" QUOTE(TILE_M) "k32.s32.s8.s8 {" QUOTE(SUM_NAMES) "}, %0, %1, add; }"
+               : "+l"(left), "+l"(right), "+r"(unused), "+r"(add), SUM_OPERANDS);
 }

@@ -29,7 +29,7 @@ constexpr int STAGE_BYTES = (X_BYTES + W_BYTES + 1023) / 1024 * 1024;  // the sw
 constexpr int MY_ROWS = (TILE_M / 8 + CLUSTER_N - 1) / CLUSTER_N * 8;  // of x to load: two shares may overlap
 constexpr int CHUNKS = (TILE_M - 1) / CHUNK_ROWS + 1;
 constexpr int BOX_BYTES = CHUNK_ROWS * 128;  // of a chunk, for each block
-constexpr int SCALE_BYTES = SCALED * CHUNK_ROWS * 4;
+constexpr int SCALE_BYTES = (SCALED || TURNS_Y) * CHUNK_ROWS * 4;
 
 // Shared memory: the stages, then the barriers of each.
 constexpr int BARRIERS_AT = STAGES * STAGE_BYTES;
@@ -45,10 +45,16 @@ static_assert(SHARED_BYTES <= 227 * 1024, "over Hopper's shared memory");
 static_assert(CONSUMERS <= 2 && BLOCKS * TILE_M <= 400, "the sums do not fit in registers");
 static_assert(CLUSTER <= 2 && TILE_BLOCKS % CLUSTER_M == 0, "a shared load must split evenly");
 static_assert(CHUNK_ROWS % 8 == 0 && TILE_BLOCKS * BOX_BYTES + SCALE_BYTES <= STAGE_BYTES, "a chunk must fit a stage");
+static_assert(!DENSE || Type::OPERAND == Type::s8, "only int8 has a dense instruction here");
+static_assert(!TURNS_X || (TILE_M % 64 == 0 && CLUSTER_N == 1), "a turned x comes in boxes of 64x64");
+static_assert(!TURNS_Y || (CHUNK_ROWS == 64 && SPLITS == 1 && !RESIDUAL), "a turned y leaves in boxes of 64x64");
 static_assert(SPLITS == 1 || (CLUSTER == 1 && TileReduction::BYTES <= BARRIERS_AT), "cannot split this tile");
 
 struct Maps {
   TensorMap x, y, residual, x_scale;
+#if DENSE
+  TensorMap w;
+#endif
 };
 
 // One thread's position in the ring. A stage is `full` once its bytes have landed, and `empty` once every consumer
@@ -114,7 +120,7 @@ struct Schedule {
   }
 };
 
-DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& product, const TensorMap& x) {
+DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& product, const Maps& maps) {
   constexpr int MY_BLOCKS = TILE_BLOCKS / CLUSTER_M;
   const int rank_m = blockIdx.x % CLUSTER_M, rank_n = blockIdx.x % CLUSTER_N;
   const int my_row = rank_n * (TILE_M - MY_ROWS);
@@ -129,10 +135,21 @@ DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& pro
     barrier_wait(ring.empty(), ring.parity ^ 1);
     if (is_elected()) {
       barrier_expect_bytes(ring.full(), CLUSTER_N * MY_ROWS * 128 + W_BYTES);
+#if DENSE
+      const int mine = rank_m * MY_BLOCKS;
+      load_box<(CLUSTER_M > 1)>(ring.w(mine), maps.w, step * 128, (tile.block + mine) * 64, ring.full());
+#else
 #pragma unroll
       for (int i = 0; i < MY_BLOCKS; ++i)
         load_bytes<(CLUSTER_M > 1)>(ring.w(rank_m * MY_BLOCKS + i), blocks[i], BLOCK_BYTES, ring.full());
-      load_box<(CLUSTER_N > 1)>(ring.x() + my_row * 128, x, step * 128, tile.row + my_row, ring.full());
+#endif
+      if constexpr (TURNS_X) {
+#pragma unroll
+        for (int row = 0; row < TILE_M; row += 64)
+          load_box(ring.x() + row * 128, maps.x, tile.row + row, step * 64, ring.full());
+      } else {
+        load_box<(CLUSTER_N > 1)>(ring.x() + my_row * 128, maps.x, step * 128, tile.row + my_row, ring.full());
+      }
     }
 #pragma unroll
     for (int i = 0; i < MY_BLOCKS; ++i) blocks[i] += BLOCK_BYTES;
@@ -147,7 +164,7 @@ DEVICE void load_chunks(Ring& ring, Tile tile, const Maps& maps) {
     if (is_elected()) {
       constexpr int BYTES = RESIDUAL * TILE_BLOCKS * BOX_BYTES + SCALE_BYTES;
       BYTES ? barrier_expect_bytes(ring.full(), BYTES) : barrier_arrive(ring.full());
-      if constexpr (SCALED) load_box(ring.row_scales(), maps.x_scale, row, 0, ring.full());
+      if constexpr (SCALE_BYTES > 0) load_box(ring.row_scales(), maps.x_scale, row, 0, ring.full());
       for (int i = 0; i < RESIDUAL * TILE_BLOCKS; ++i)
         load_box(ring.box(i), maps.residual, (tile.block + i) * 64, row, ring.full());
     }
@@ -160,8 +177,10 @@ DEVICE void store_chunks(Ring& ring, u32& parities, Tile tile, const TensorMap& 
   for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
     barrier_wait(ring.written(consumer), parities >> ring.stage & 1);
     if (is_elected()) {
-      for (int i = consumer * BLOCKS, j = 0; j < BLOCKS; ++i, ++j)
-        store_box(y, (tile.block + i) * 64, tile.row + chunk_row(chunk), ring.box(i));
+      for (int i = consumer * BLOCKS, j = 0; j < BLOCKS; ++i, ++j) {
+        const int feature = (tile.block + i) * 64, row = tile.row + chunk_row(chunk);
+        store_box(y, TURNS_Y ? row : feature, TURNS_Y ? feature : row, ring.box(i));
+      }
       wait_for_store_reads();
     }
     hand_back<4>(ring.empty(), lane);
@@ -172,9 +191,36 @@ DEVICE void store_chunks(Ring& ring, u32& parities, Tile tile, const TensorMap& 
 // For each block, a warp holds one fragment for every 8 rows of x.
 using Sums = u32[BLOCKS][TILE_M / 2];
 
-// A step's products stay in flight while the stage before is handed back. The largest 8-bit tiles lack the registers
-// for that, and there the other consumer's products fill the gap.
-constexpr int IN_FLIGHT = !(SCALED && BLOCKS * TILE_M >= 384);
+// A step's products stay in flight while the stage before is handed back. The largest sparse 8-bit tiles lack the
+// registers for that, and there the other consumer's products fill the gap.
+constexpr int IN_FLIGHT = DENSE || !(SCALED && BLOCKS * TILE_M >= 384);
+
+DEVICE void start_products(Sums& sums, const Ring& ring, int consumer, int thread, int step) {
+  const Descriptor x(ring.x(), TURNS_X ? 64 * 128 : 16, 1024, Swizzle::Bytes128);
+#if DENSE
+  const Descriptor w(ring.w(consumer * BLOCKS), 16, 1024, Swizzle::Bytes128);
+  mma_begin();
+#pragma unroll
+  for (int offset = 0; offset < 128; offset += 32)
+#pragma unroll
+    for (int i = 0; i < BLOCKS; ++i)
+      dense_mma(sums[i], w.at(i * BLOCK_BYTES + offset), x.at(offset), offset ? 1 : step);
+#else
+  u32 positions[BLOCKS][POSITION_WORDS];
+#pragma unroll
+  for (int i = 0; i < BLOCKS; ++i)
+    load_shared(positions[i], ring.w(consumer * BLOCKS + i) + VALUE_BYTES + 4 * POSITION_WORDS * thread);
+
+  const Descriptor w(ring.w(consumer * BLOCKS), 128, 256, Swizzle::None);
+  auto values = [&](int i, int half) { return w.at(i * BLOCK_BYTES + half * VALUE_BYTES / 2); };
+  auto rows = [&](int half) { return x.at(half * (TURNS_X ? 32 * 128 : 64)); };
+  mma_begin();
+#pragma unroll
+  for (int i = 0; i < BLOCKS; ++i) sparse_mma<0>(sums[i], values(i, 0), rows(0), positions[i], step);
+#pragma unroll
+  for (int i = 0; i < BLOCKS; ++i) sparse_mma<1>(sums[i], values(i, 1), rows(1), positions[i], 1);
+#endif
+}
 
 DEVICE void multiply_tile(Sums& sums, Ring& ring, int consumer, int thread, int steps) {
   u32 previous = 0;
@@ -182,19 +228,7 @@ DEVICE void multiply_tile(Sums& sums, Ring& ring, int consumer, int thread, int 
 #pragma unroll 2  // a step's positions must keep their registers while the next step's are loaded
   do {
     barrier_wait(ring.full(), ring.parity);
-    u32 positions[BLOCKS][POSITION_WORDS];
-#pragma unroll
-    for (int i = 0; i < BLOCKS; ++i)
-      load_shared(positions[i], ring.w(consumer * BLOCKS + i) + VALUE_BYTES + 4 * POSITION_WORDS * thread);
-
-    const Descriptor w(ring.w(consumer * BLOCKS), 128, 256, Swizzle::None), x(ring.x(), 16, 1024, Swizzle::Bytes128);
-    auto values = [&](int i, int half) { return w.at(i * BLOCK_BYTES + half * VALUE_BYTES / 2); };
-    auto rows = [&](int half) { return x.at(half * 64); };
-    mma_begin();
-#pragma unroll
-    for (int i = 0; i < BLOCKS; ++i) sparse_mma<0>(sums[i], values(i, 0), rows(0), positions[i], step);
-#pragma unroll
-    for (int i = 0; i < BLOCKS; ++i) sparse_mma<1>(sums[i], values(i, 1), rows(1), positions[i], 1);
+    start_products(sums, ring, consumer, thread, step);
     mma_commit();
 
     mma_wait<IN_FLIGHT>();
@@ -214,12 +248,15 @@ struct Inputs {
 };
 
 DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], Ring& ring, int consumer, int thread) {
-  // Rows of a box are 8 runs of 8 features, in the order of the 128-byte swizzle.
+  // Rows of a box are 8 runs of 8 features, in the order of the 128-byte swizzle. Turned, it is the reverse.
   const int lane = thread % 32, my_run = thread / 32 * 2 + lane / 8 % 2;
   const u32 my_offset = lane % 8 * 128 + (my_run ^ lane % 8) * 16;
-  auto address = [&](int i, int row) { return ring.box(consumer * BLOCKS + i) + row * 128 + my_offset; };
+  auto address = [&](int i, int row) {
+    const u32 turned = (thread / 32 * 16 + lane % 16) * 128 + (row / 8 ^ lane % 8) * 16;
+    return ring.box(consumer * BLOCKS + i) + (TURNS_Y ? turned : row * 128 + my_offset);
+  };
   auto load = [&](Inputs& inputs, int row) {
-    if constexpr (SCALED) load_shared(inputs.row_scales, ring.row_scales() + (row + lane % 4 * 2) * 4);
+    if constexpr (SCALE_BYTES > 0) load_shared(inputs.row_scales, ring.row_scales() + (row + lane % 4 * 2) * 4);
 #pragma unroll
     for (int i = 0; i < RESIDUAL * BLOCKS; ++i) load_transposed(inputs.residuals[i], address(i, row));
   };
@@ -242,7 +279,7 @@ DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], R
           pairs[j] = features[i].finish(sums[i] + (chunk_row(chunk) + row) / 2, j, now.row_scales);
           if constexpr (RESIDUAL) pairs[j] = add_pairs(pairs[j], now.residuals[i][j]);
         }
-        store_transposed(address(i, row), pairs);
+        store_matrices<!TURNS_Y>(address(i, row), pairs);
       }
     }
     show_writes_to_copy_engine();
@@ -308,7 +345,7 @@ extern "C" __global__ void
   if (spare_warp == 0) {
     wait_for_earlier_kernels();
     schedule.for_each_tile([&](Tile tile) {
-      load_operands(ring, tile, steps, product, maps.x);
+      load_operands(ring, tile, steps, product, maps);
       if constexpr (SPLITS == 1) load_chunks(ring, tile, maps);
     });
     let_next_kernel_start();
@@ -319,7 +356,7 @@ extern "C" __global__ void
   } else if (spare_warp == 3) {
     // These need not wait for the kernel before.
     if (is_elected()) prefetch_map(maps.x);
-    if (lane < TILE_BLOCKS)
+    if (!DENSE && lane < TILE_BLOCKS)
       prefetch_bytes(product.blocks(schedule.first.block + lane) + u64(steps.first) * BLOCK_BYTES,
                      min(steps.count, 8) * BLOCK_BYTES);
   } else if (SPLITS == 1 && spare_warp <= CONSUMERS) {

@@ -48,6 +48,8 @@ class Sm90Tiling:
         return self.stages(form) * (self._stage_bytes(form) + 8 * (2 + self.consumers))
 
     def _chunk_rows(self, form: Form) -> int:
+        if form.turned == "y":
+            return 64
         most = self._stage_bytes(form) // (2 * self.tile_n + 4 * form.scaled) // 8 * 8
         return ceil_div(self.tile_m, 8 * ceil_div(self.tile_m, most)) * 8
 
@@ -55,6 +57,13 @@ class Sm90Tiling:
         if not gpu.is_hopper or ceil_div(k_bytes, STEP_BYTES) < self.splits:
             return False
         if form.operand is torch.int8 and self.tile_m > 32 and self.tile_m % 16:  # no such instruction
+            return False
+        if form.turned == "x" and (self.tile_m % 64 or self.cluster_n > 1):
+            return False
+        has_chunks = (
+            self.splits == 1 and self.tile_m >= 64 and (self.tile_n + 2) * 128 <= self._stage_bytes(form)
+        )
+        if form.turned == "y" and not has_chunks:
             return False
         return self.splits == 1 or 4 * self.tile_m * self.tile_n <= self.stages(form) * self._stage_bytes(
             form
@@ -80,17 +89,24 @@ class Sm90Tiling:
     def bind(self, kernel: Kernel, form: Form, product: Product, stream: int) -> Launch:
         m, n, device, rows = product.m, product.n, kernel.device, self._chunk_rows(form)
         x_box, blocks = (ceil_div(self.tile_m, 8 * self.cluster_n) * 8, STEP_BYTES), self.grid(m, n)
-        x = tensor_map(device, product.x, 1, (m, product.k_bytes), product.x_stride, x_box)
+        if form.turned == "x":
+            x = tensor_map(device, product.x, 2, (product.k_bytes // 2, m), product.x_stride, (64, 64))
+        else:
+            x = tensor_map(device, product.x, 1, (m, product.k_bytes), product.x_stride, x_box)
         y = residual = x_scale = NO_MAP
         if self.splits == 1:
             blocks = min(blocks, kernel.capacity(self.cluster))
-            y = tensor_map(device, product.y, 2, (m, n), product.y_stride, (rows, 64))
+            y = tensor_map(
+                device, product.y, 2, (n, m) if form.turned == "y" else (m, n), product.y_stride, (rows, 64)
+            )
             if form.residual:
                 residual = tensor_map(
                     device, product.residual, 2, (m, n), product.residual_stride, (rows, 64)
                 )
-            if form.scaled:
+            if form.scaled or form.turned == "y":
                 x_scale = tensor_map(device, product.x_scale, 4, (1, m), ceil_div(m, 4) * 16, (1, rows))
-        return Launch(
-            kernel, blocks, stream, product, ctypes.create_string_buffer(x + y + residual + x_scale)
-        )
+        maps = x + y + residual + x_scale
+        if form.dense:
+            w_box = self.tile_n // self.cluster_m, STEP_BYTES
+            maps += tensor_map(device, product.w, 1, (n, product.k_bytes), product.x_stride, w_box)
+        return Launch(kernel, blocks, stream, product, ctypes.create_string_buffer(maps))

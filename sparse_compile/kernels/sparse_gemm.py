@@ -8,10 +8,8 @@ import torch
 from sparse_compile.kernels import jit
 from sparse_compile.kernels.heuristics import Tiling, parse, ranked
 from sparse_compile.kernels.launch import Gpu, Kernel, Launch, gpu_of
-from sparse_compile.kernels.product import Form, Product
+from sparse_compile.kernels.product import LARGEST, Form, Product
 from sparse_compile.kernels.rows import as_rows, empty_rows
-
-_LARGEST = 2**30  # the kernels count rows and columns in 32 bits, and tiles reach past the end
 
 
 def cubin(tiling: Tiling, form: Form, gpu: Gpu) -> bytes:
@@ -37,8 +35,8 @@ class Plan:
 @functools.lru_cache(maxsize=4096)
 def plan_for(choice: Tiling | str, form: Form, device: int, *sizes: int) -> Plan:
     (*_, m, n, k_bytes), gpu = sizes, gpu_of(device)
-    if max(m, n, k_bytes) > _LARGEST:
-        raise ValueError(f"the sparse kernels take sizes up to {_LARGEST}, not {m} x {k_bytes} bytes x {n}")
+    if max(m, n, k_bytes) > LARGEST:
+        raise ValueError(f"the sparse kernels take sizes up to {LARGEST}, not {m} x {k_bytes} bytes x {n}")
     if isinstance(choice, str):
         choice = parse(choice) if ":" in choice else ranked(choice, form, m, n, k_bytes, gpu)[0]
     if not choice.fits(form, k_bytes, gpu):
@@ -58,7 +56,7 @@ def sparse_gemm(
     packed: torch.Tensor,
     bias: torch.Tensor | None,
     n: int,
-    scales: tuple[torch.Tensor, torch.Tensor] | None = None,
+    scales: tuple[torch.Tensor, torch.Tensor | None] | None = None,
     dtype: torch.dtype | None = None,
     activation: str = "none",
     residual: torch.Tensor | None = None,
@@ -66,7 +64,8 @@ def sparse_gemm(
     """x[..., k] with the first n rows of the packed weight. No size may be 0.
 
     `choice` is a tiling, its name, or the back end among whose tilings to choose. 8-bit operands come with
-    `scales`, those of x and of the weight, and with the result's `dtype`.
+    `scales`, those of x and of the weight, and with the result's `dtype`. A weight of int8, and not of
+    bytes, is dense: its rows are aligned, with the stride of those of x, and need no scales.
     """
     *batch, k = x.shape
     m, device, dtype = x.numel() // k, x.get_device(), dtype or x.dtype
@@ -75,14 +74,12 @@ def sparse_gemm(
     if bias is not None:
         bias = bias.contiguous()
     if scales is not None:
-        x_scale, w_scale = scales[0].contiguous(), scales[1].contiguous()
+        x_scale, w_scale = scales[0].contiguous(), None if scales[1] is None else scales[1].contiguous()
         scales = x_scale.clone() if x_scale.data_ptr() % 16 else x_scale, w_scale
     y = empty_rows(x, m, n, dtype) if n % 8 else x.new_empty((*batch, n), dtype=dtype)
 
-    form, strides = (
-        Form(x.dtype, dtype, activation, residual is not None),
-        (x_stride, residual_stride, 2 * (n + -n % 8)),
-    )
+    form = Form(x.dtype, dtype, activation, residual is not None, packed.dtype is torch.int8)
+    strides = x_stride, residual_stride, 2 * (n + -n % 8)
     tensors = x, packed, bias, residual, *(scales or (None, None)), y
     launch_at(
         plan_for(choice, form, device, *strides, m, n, k * x.itemsize),
@@ -90,3 +87,30 @@ def sparse_gemm(
         *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
     )()
     return y.clone(memory_format=torch.contiguous_format).view(*batch, n) if n % 8 else y
+
+
+def _run_turned(
+    choice: Tiling | str, turned: str, x: torch.Tensor, packed: torch.Tensor, bias: int, y: torch.Tensor
+) -> torch.Tensor:
+    (m, k), n = x.shape[:: -1 if turned == "x" else 1], y.shape[turned == "x"]
+    (x, x_stride), device = as_rows(x, x.shape[1]), x.get_device()
+    plan = plan_for(
+        choice, Form(x.dtype, x.dtype, turned=turned), device, x_stride, 0, 2 * y.stride(0), m, n, 2 * k
+    )
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    launch_at(plan, stream, x.data_ptr(), packed.data_ptr(), 0, 0, bias, 0, y.data_ptr())()
+    return y if y.stride(0) == y.shape[1] else y.clone(memory_format=torch.contiguous_format)
+
+
+def packed_by_dense(
+    choice: Tiling | str, packed: torch.Tensor, rows: int, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """The packed matrix's first rows @ weight.T + bias, on Hopper. No size may be 0."""
+    wide = weight.new_zeros(len(weight), dtype=torch.float32) if bias is None else bias.float()
+    y = empty_rows(weight, rows, len(weight), weight.dtype)
+    return _run_turned(choice, "y", weight, packed, wide.data_ptr(), y)
+
+
+def turned_by_packed(choice: Tiling | str, x: torch.Tensor, packed: torch.Tensor, n: int) -> torch.Tensor:
+    """`sparse_gemm` of x.T, without a copy of it, on Hopper. No size may be 0."""
+    return _run_turned(choice, "x", x, packed, 0, empty_rows(x, x.shape[1], n, x.dtype))

@@ -12,6 +12,9 @@ from sparse_compile.ops import blocks
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
+# A label for whoever reads a profile; the harness copies it to the record.
+NOT_ACCELERATED = "sparse_compile reference back end: not accelerated"
+
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "relu": F.relu,
@@ -19,6 +22,10 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+
+
+class NotAcceleratedWarning(UserWarning):
+    """Something was left dense, or runs on a slower back end than its GPU could have had."""
 
 
 class Extras(NamedTuple):
@@ -78,8 +85,7 @@ class Reference:
     def _product(
         self, x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, n: int
     ) -> torch.Tensor:
-        # The label is for whoever reads a profile; the harness copies it to the record.
-        with torch.profiler.record_function("sparse_compile reference back end: not accelerated"):
+        with torch.profiler.record_function(NOT_ACCELERATED):
             weight = self.unpack(packed, n, x.shape[1], x.dtype)
             if x.itemsize > 1:
                 return F.linear(x, weight, bias)
@@ -227,6 +233,11 @@ BACKENDS = {
 @functools.cache
 def best_backend(device: torch.device, dtype: torch.dtype, stored: torch.dtype | None = None) -> str:
     return next(name for name, backend in BACKENDS.items() if backend.obstacle(device, dtype, stored) is None)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether the kernels that prune and round can run there."""
+    return BACKENDS[best_backend(device, torch.float16)].has_kernels
 
 
 def cannot_gain(n: int, k: int, dtype: torch.dtype) -> bool:

@@ -33,7 +33,7 @@ def _different_devices(*tensors: torch.Tensor | None) -> RuntimeError:
     return RuntimeError(f"Expected all tensors to be on the same device, but found {devices}")
 
 
-def _check_operand(
+def check_operand(
     name: str, tensor: torch.Tensor | None, x: torch.Tensor, count: int, dtype: torch.dtype
 ) -> None:
     if tensor is None or tensor.numel() != count or tensor.dtype != dtype:
@@ -43,7 +43,17 @@ def _check_operand(
         raise _different_devices(x, tensor)
 
 
-def _check_packed(x: torch.Tensor, packed: torch.Tensor, n: int, backend: str) -> None:
+def check_input(x: torch.Tensor, dtype: torch.dtype, n: int, k: int) -> None:
+    """Raises as `nn.Linear` would."""
+    if x.dtype != dtype:
+        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {x.dtype} and {dtype}")
+    if x.ndim == 0 or x.shape[-1] != k:
+        raise RuntimeError(
+            f"mat1 and mat2 shapes cannot be multiplied ({'x'.join(map(str, x.shape))} and {k}x{n})"
+        )
+
+
+def check_packed(x: torch.Tensor, packed: torch.Tensor, n: int, backend: str) -> None:
     if packed.device != x.device:
         raise _different_devices(x, packed)
     is_bytes = packed.dtype == torch.uint8 and packed.is_contiguous()
@@ -71,20 +81,20 @@ def _fused24(
     tiling: str,
 ) -> torch.Tensor:
     # Kernels get bare addresses, so whatever would take them out of bounds stops here.
-    _check_packed(x, packed, n, backend)
+    check_packed(x, packed, n, backend)
     scales, rows = None, x.shape[:-1].numel()
     if x.itemsize == 1:
-        _check_operand("x_scale", x_scale, x, rows, torch.float32)
-        _check_operand("w_scale", w_scale, x, n, torch.float32)
+        check_operand("x_scale", x_scale, x, rows, torch.float32)
+        check_operand("w_scale", w_scale, x, n, torch.float32)
         scales = x_scale, w_scale
     elif x_scale is not None or w_scale is not None or dtype != x.dtype:
         raise RuntimeError(f"scales and another dtype go with an 8-bit x, and this is {x.dtype}")
     if residual is not None:
-        _check_operand("residual", residual, x, rows * n, dtype)
+        check_operand("residual", residual, x, rows * n, dtype)
     if activation not in ACTIVATIONS:
         raise RuntimeError(f"there is no activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
     if bias is not None:
-        _check_operand("bias", bias, x, n, dtype)
+        check_operand("bias", bias, x, n, dtype)
 
     extras = Extras(scales, dtype, activation, residual, tiling)
     if x.numel() and n:

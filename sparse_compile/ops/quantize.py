@@ -5,7 +5,6 @@ import torch
 from sparse_compile.ops.direct import is_unobserved
 
 SCHEMES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 def quantize_rows(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -14,7 +13,7 @@ def quantize_rows(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, to
     These are plain ops, so that Inductor fuses them into whatever computes x. A row that holds NaN or
     infinity gets such a scale.
     """
-    wide, largest = x.float(), _LARGEST[dtype]
+    wide, largest = x.float(), 127.0 if dtype is torch.int8 else 448.0
     scale = wide.abs().amax(-1, keepdim=True).clamp_min(1e-30) * (1 / largest)
     q = (wide * scale.reciprocal()).clamp(-largest, largest)
     return (q if dtype.is_floating_point else q.round()).to(dtype), scale

@@ -8,7 +8,14 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
-from sparse_compile.kernels import heuristics, jit, quantize_rows
+from sparse_compile.kernels import (
+    heuristics,
+    jit,
+    prune_tiles,
+    quantize_rows,
+    round_gradient,
+    transpose_bytes,
+)
 from sparse_compile.kernels.launch import Gpu
 from sparse_compile.kernels.product import Form
 from sparse_compile.kernels.sm80_sparse_gemm import Sm80Tiling
@@ -28,6 +35,7 @@ FORMS = (
     Form(INT8, BF16, "silu", True),
     Form(FP8, FP16, "gelu_tanh"),
 )
+TRAINING_FORMS = Form(INT8, FP16, dense=True), Form(FP16, FP16, turned="x"), Form(BF16, BF16, turned="y")
 SMALLEST = "quantize_rows", "sm_80", quantize_rows.defines(FP16, INT8, 32)
 
 
@@ -52,6 +60,19 @@ def test_each_card_gets_its_kernels_in_each_type(card):
             assert_builds("quantize_rows", gpu.arch, quantize_rows.defines(form.element, form.operand, 256))
 
 
+@pytest.mark.parametrize("card", CARDS)
+def test_each_card_gets_the_kernels_of_training(card):
+    number = list(CARDS).index(card)
+    arch, dtype = CARDS[card].arch, (FP16, torch.float32, BF16)[number % 3]
+    assert_builds(
+        "prune_tiles", arch, prune_tiles.defines(dtype, FP16 if dtype is FP16 else BF16, card == "Orin")
+    )
+    assert_builds("quantize_rows", arch, quantize_rows.defines(torch.float32, INT8, 32))
+    assert_builds("transpose_bytes", arch, transpose_bytes.DEFINES)
+    for stage in 0, 1:
+        assert_builds("round_gradient", arch, round_gradient.defines(BF16 if number % 2 else FP16, stage))
+
+
 @pytest.mark.parametrize(
     ("tiling", "form", "arch"),
     [
@@ -59,6 +80,9 @@ def test_each_card_gets_its_kernels_in_each_type(card):
         (Sm90Tiling(256, 2, 1, splits=2), FORMS[1], "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_m=2), FORMS[2], "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_n=2), FORMS[3], "sm_90a"),
+        (Sm90Tiling(192, 2, 2, cluster_m=2), Form(INT8, FP16, dense=True), "sm_90a"),
+        (Sm90Tiling(192, 2, 2, cluster_m=2), Form(FP16, FP16, turned="x"), "sm_90a"),
+        (Sm90Tiling(200, 2, 2, cluster_n=2), Form(BF16, BF16, turned="y"), "sm_90a"),
         (Sm80Tiling(128, bands=4, teams=1, stages=3, warps_n=2, warps_m=2), FORMS[2], "sm_80"),
     ],
 )
@@ -71,7 +95,7 @@ def test_any_product_has_a_tiling_that_fits(card):
     gpu, rng = CARDS[card], random.Random(0)
     for _ in range(100):
         m, n, k_bytes = (round(2 ** rng.uniform(0, 16)) for _ in "mnk")
-        form = rng.choice(forms_of(gpu))
+        form = rng.choice([*forms_of(gpu), *TRAINING_FORMS * gpu.is_hopper])
         best = heuristics.ranked("sm90" if gpu.is_hopper else "sm80", form, m, n, k_bytes, gpu)[0]
         assert best.shared_bytes(form) <= gpu.shared_bytes
         assert heuristics.parse(heuristics.name_of(best)) == best

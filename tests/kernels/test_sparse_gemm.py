@@ -21,8 +21,8 @@ from sparse_compile.kernels.product import Form
 from sparse_compile.kernels.quantize_rows import quantize_rows
 from sparse_compile.kernels.sm80_sparse_gemm import Sm80Tiling
 from sparse_compile.kernels.sm90_sparse_gemm import Sm90Tiling
-from sparse_compile.kernels.sparse_gemm import cubin, sparse_gemm
-from sparse_compile.ops import blocks, pattern
+from sparse_compile.kernels.sparse_gemm import cubin, packed_by_dense, sparse_gemm, turned_by_packed
+from sparse_compile.ops import blocks, int8, pattern, tiles
 from sparse_compile.ops.backends import ACTIVATIONS
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,8 @@ TOLERANCE = {FP16: 1e-3, BF16: 5e-3}
 class Operands:
     def __init__(self, form, m, k, n):
         randn = functools.partial(torch.randn, device="cuda", dtype=form.element)
-        x, weight, bias, scales = randn(m, k), pattern.prune(randn(n, k) / k**0.5), randn(n), None
+        x, weight, bias, scales = randn(m, k), randn(n, k) / k**0.5, randn(n), None
+        weight = weight if form.dense else pattern.prune(weight)
         residual = randn(m, n) if form.residual else None
         if form.scaled:
             (x, x_scale), (weight, w_scale) = (
@@ -43,16 +44,30 @@ class Operands:
             )
             scales = x_scale, w_scale.flatten()
         y = x.float() @ weight.float().t()
+        if form.turned != "none":
+            self._turn(form, x, blocks.pack(weight), y)
+            return
         y = ACTIVATIONS[form.activation]((y * scales[0] * scales[1] if scales else y) + bias)
         self.expected = y + residual if form.residual else y
-        self.arguments = x, blocks.pack(weight), bias, n, scales, form.element, form.activation, residual
+        packed = weight if form.dense else blocks.pack(weight)
+        self.arguments = x, packed, bias, n, scales, form.element, form.activation, residual
+
+    product = staticmethod(sparse_gemm)
+
+    def _turn(self, form, x, packed, y):
+        if form.turned == "x":
+            self.product, self.expected = turned_by_packed, y
+            self.arguments = x.t().contiguous(), packed, y.shape[1]
+        else:
+            self.product, self.expected = packed_by_dense, y.t() + x[:, 0]
+            self.arguments = packed, y.shape[1], x, x[:, 0]
 
     def check(self, tiling):
-        y = sparse_gemm(tiling, *self.arguments)
+        y = self.product(tiling, *self.arguments)
         error, tolerance = y - self.expected, TOLERANCE[y.dtype]
         assert error.norm() <= tolerance * self.expected.norm(), (tiling, y.shape)
         assert error.abs().max() <= 2 * tolerance * self.expected.abs().max(), (tiling, y.shape)
-        again = sparse_gemm(tiling, *self.arguments)
+        again = self.product(tiling, *self.arguments)
         assert torch.equal(y, again), (tiling, y.shape)
         y.fill_(torch.nan), again.fill_(torch.nan)  # the next results get this memory
 
@@ -63,7 +78,11 @@ def build_ahead(pairs):
 
 
 def runs_here(form):
-    return form.operand is not FP8 or gpu_of(0).capability >= (8, 9)
+    return (
+        gpu_of(0).is_hopper
+        if form.needs_hopper
+        else form.operand is not FP8 or gpu_of(0).capability >= (8, 9)
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,13 +92,16 @@ def runs_here(form):
         Form(BF16, BF16, "gelu", True),
         Form(INT8, FP16, "relu", True),
         Form(FP8, BF16, "silu"),
+        Form(INT8, BF16, dense=True),
+        Form(FP16, FP16, turned="x"),
+        Form(BF16, BF16, turned="y"),
     ],
-    ids=lambda form: form.kernel_name("sm"),
+    ids=lambda form: f"{form.kernel_name('sparse')}-{form.turned}",
 )
 def test_every_tiling_matches_fp32_and_repeats_exactly(form):
     """Those too that a card with little shared memory would get."""
     if not runs_here(form):
-        pytest.skip("needs fp8")
+        pytest.skip("needs a later card")
     cards = (
         {"sm90" if gpu_of(0).is_hopper else "sm80": gpu_of(0)}.items(),
         [("sm80", Gpu((8, 6), 84, 99 * 1024))],
@@ -172,13 +194,14 @@ def awkward_products():
         Sm90Tiling(200, 2, 2, cluster_n=2),
         Sm90Tiling(176, 2, 2, cluster_m=2),
     ]
-    forms = [Form(FP16, FP16), Form(INT8, BF16, "gelu", True), Form(FP8, FP16)]
+    forms = [Form(FP16, FP16), Form(INT8, BF16, "gelu", True), Form(FP8, FP16), Form(INT8, FP16, dense=True)]
+    forms += [Form(FP16, FP16, turned=matrix) for matrix in "xy"]
     return [(t, form) for form in filter(runs_here, forms) for t in tilings if t.fits(form, 1024, gpu_of(0))]
 
 
 # racecheck credits a thread only with its own arrival at an mbarrier, and sm90's arrive once for a warp.
 @pytest.mark.parametrize(
-    ("tool", "kernels"), [("memcheck", "sparse_gemm"), ("synccheck", "sparse_gemm"), ("racecheck", "sm80")]
+    ("tool", "kernels"), [("memcheck", "e_gemm"), ("synccheck", "e_gemm"), ("racecheck", "sm80")]
 )
 def test_compute_sanitizer_finds_nothing(tool, kernels):
     if not (sanitizer := shutil.which("compute-sanitizer")):
@@ -188,7 +211,7 @@ def test_compute_sanitizer_finds_nothing(tool, kernels):
         sanitizer,
         f"--tool={tool}",
         "--error-exitcode=1",
-        f"--kernel-name=regex={kernels}|quantize_rows",
+        f"--kernel-name=regex={kernels}|quantize_rows|prune_tiles|e_gradient|d_gradient|transpose_bytes",
     ]
     command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
@@ -202,4 +225,10 @@ if __name__ == "__main__":
         problems = [Operands(form, *shape) for shape in [(1, 131, 5), (211, 2051, 269)]]
         for (tiling, _), problem in itertools.product(pairs, problems):
             problem.check(tiling)
+    for shape, dtype in itertools.product([(1, 3), (211, 269)], [FP16, torch.float32]):
+        matrix = torch.randn(shape, device="cuda", dtype=dtype)
+        tiles.tile_mask(matrix), tiles.pack_tiles(matrix, FP16, "sm80")
+        q, scale = quantize_rows(matrix, INT8)
+        int8.transpose_int8(q), int8.round_gradient(matrix, torch.ones(shape[1], device="cuda"), scale)
+    torch.cuda.synchronize()
     print("checked")
