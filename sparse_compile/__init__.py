@@ -1,13 +1,28 @@
-"""2:4 sparse linears for PyTorch. Names load on first use, so importing this does not import torch."""
+"""2:4 and int8 linears for PyTorch. Names load on first use, so importing this does not import torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparse_compile.inductor.explanation import explain
-    from sparse_compile.nn import NotAcceleratedWarning, Sparse24Weight, densify_, sparsify_
+    from sparse_compile.nn import (
+        NotAcceleratedWarning,
+        Sparse24Weight,
+        decay_pruned_,
+        densify_,
+        sparsify_,
+        train_in_int8_,
+    )
 
-__all__ = ["NotAcceleratedWarning", "Sparse24Weight", "densify_", "explain", "sparsify_"]
+__all__ = [
+    "NotAcceleratedWarning",
+    "Sparse24Weight",
+    "decay_pruned_",
+    "densify_",
+    "explain",
+    "sparsify_",
+    "train_in_int8_",
+]
 
 
 def __getattr__(name: str) -> Any:

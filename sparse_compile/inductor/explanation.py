@@ -17,7 +17,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 from sparse_compile.inductor.backend import rewrite
 from sparse_compile.inductor.calls import Call
-from sparse_compile.nn import slots
+from sparse_compile.nn import slots, trainable
 from sparse_compile.nn.reasons import why_backend
 from sparse_compile.nn.weight import Sparse24Weight
 from sparse_compile.ops.linear import fused24, linear24, unpack24
@@ -47,7 +47,7 @@ class Layer:
     name: str  # of the weight, as in `named_parameters`
     shape: tuple[int, ...]
     format: str
-    backend: str | None  # None if the weight is not packed
+    backend: str | None  # None if the layer is not converted
     reason: str
     products: tuple[Product, ...] = ()
 
@@ -150,6 +150,16 @@ def _layer(
     slot: slots.Slot, partners: list[slots.Slot], seen: list[tuple[torch.Tensor, Product]] | None
 ) -> Layer:
     weight, dtype = slot.weight, str(slot.weight.dtype).removeprefix("torch.")
+    if recipe := trainable.recipe_of(slot.module):
+        needs_autocast = weight.is_cuda and weight.dtype is torch.float32
+        backend, shortfall = recipe.choice(weight, torch.bfloat16 if needs_autocast else weight.dtype)
+        reason = shortfall or ("under autocast" if needs_autocast else "as asked, or the best for this GPU")
+        used = (
+            replace(product, cast=False) for source, product in seen or [] if _share_memory(source, weight)
+        )
+        return Layer(
+            slot.key, tuple(weight.shape), f"training, {recipe}", backend, reason, (*dict.fromkeys(used),)
+        )
     if not isinstance(weight, Sparse24Weight):
         reason = f"tied to {partners[0].key}" if partners else "sparsify_ has not converted it"
         return Layer(slot.key, tuple(weight.shape), f"dense {dtype}", None, reason)

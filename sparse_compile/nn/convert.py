@@ -1,38 +1,31 @@
-"""Packs and unpacks a model's weights in place."""
+"""`sparsify_` and `densify_`, which convert a model in place."""
 
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
+import torch
 from torch import nn
 
-from sparse_compile.nn import checkpoints, slots
+from sparse_compile.nn import checkpoints, slots, trainable
 from sparse_compile.nn.reasons import shortfall
-from sparse_compile.nn.slots import Slot
+from sparse_compile.nn.recipes import prunes_weight
+from sparse_compile.nn.slots import Filter, Model, Slot
+from sparse_compile.nn.training import convert, pruned_part, pruned_weights, pruning_recipe
 from sparse_compile.nn.weight import Sparse24Weight
 from sparse_compile.ops import pattern
-
-Model = TypeVar("Model", bound=nn.Module)
-
-
-class NotAcceleratedWarning(UserWarning):
-    """Some weights were left dense, or run on a slower back end than their GPU could have had."""
+from sparse_compile.ops.backends import NotAcceleratedWarning
+from sparse_compile.ops.tiles import prune_tiles
 
 
-def _check(slot: Slot, prune: bool) -> None:
-    weight = slot.weight
-    if not isinstance(weight, nn.Parameter):
-        raise ValueError(
-            f"{slot} is computed by a hook or a parametrization; make it permanent first, "
-            "with torch.nn.utils.prune.remove or parametrize.remove_parametrizations"
-        )
-    if weight.is_meta or nn.parameter.is_lazy(weight):
-        raise ValueError(f"{slot} has no values yet; load or initialise it first")
-    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
-        kind = f"{type(weight).__name__} of {weight.dtype}"
-        raise ValueError(f"{slot} is a {kind}, not a plain float weight; leave it out with filter=")
-    if not prune and (where := pattern.violation(weight.detach())):
+def _pruned(slot: Slot, prune: bool) -> torch.Tensor:
+    slots.check_plain(slot, needs_values=True)
+    weight = slot.weight.detach()
+    if prunes_weight(trainable.recipe_of(slot.module)):
+        return pattern.prune(
+            prune_tiles(weight)
+        )  # which has more to drop only from tiles that are not finite
+    if not prune and (where := pattern.violation(weight)):
         raise ValueError(f"{slot} is not 2:4 ({where}); pass prune=True")
+    return pattern.prune(weight) if prune else weight
 
 
 def _warn_if_slow(weights: dict[str, Sparse24Weight]) -> None:
@@ -49,58 +42,71 @@ def sparsify_(
     model: Model,
     *,
     prune: bool = False,
-    filter: Callable[[nn.Module, str], bool] | None = None,
+    filter: Filter | None = None,
     backend: str | None = None,
     quantize: str | None = None,
+    training: bool = False,
+    operand: str = "weight",
 ) -> Model:
     """Replaces the weights of `nn.Linear` and `nn.MultiheadAttention` layers by frozen, packed 2:4 weights.
+
+    A weight that was pruned in training keeps its mask.
 
     Args:
         prune: keep the two largest magnitudes in each four columns. Without it, weights must be 2:4 already.
         filter: given a layer and its name, says whether to convert it. The default is every layer.
         backend: "sm90", "sm80", "cusparselt", "dense" or "reference". By default, each weight's best.
         quantize: "int8" or "fp8": weights get a scale for each output, and inputs one for each token.
+        training: keep the dense weights, and prune them afresh in each step.
+        operand: what training prunes: "weight", or each layer's "input".
 
     Raises:
         ValueError: naming the first layer that cannot be converted. The model is then unchanged.
     """
-    chosen = [
-        slot
-        for slot in slots.linear_weights(model)
-        if filter is None or filter(slot.module, slot.module_name)
-    ]
-    if not chosen:
-        message = "sparsify_ changed nothing: no nn.Linear or nn.MultiheadAttention was selected"
-        warnings.warn(message, NotAcceleratedWarning, stacklevel=2)
-    holders, selected = slots.holders(model), set(chosen)
-    packed: dict[int, Sparse24Weight] = {}
+    if training and quantize:
+        raise ValueError("training is either 2:4 or int8; for int8, call train_in_int8_")
+    if operand != "weight" and not training:
+        raise ValueError(f"operand={operand!r} goes with training=True")
+    chosen = slots.select(model, filter, "sparsify_")
+    if training:
+        recipe = pruning_recipe(operand, backend)
+        convert(model, slots.untied(model, chosen) if operand == "weight" else chosen, recipe)
+        return model
+
     for slot in chosen:
-        weight = slot.weight
-        if isinstance(weight, Sparse24Weight) and quantize not in (None, weight.quantize):
+        if isinstance(slot.weight, Sparse24Weight) and quantize not in (None, slot.weight.quantize):
             raise ValueError(f"{slot} is packed already, and not as {quantize}; call densify_ first")
-        if isinstance(weight, Sparse24Weight) or id(weight) in packed:
+    chosen = slots.untied(model, chosen)
+    holders, packed = slots.holders(model), dict[int, Sparse24Weight]()
+    for slot in chosen:
+        if isinstance(slot.weight, Sparse24Weight) or id(slot.weight) in packed:
             continue
-        if others := [other for other in holders.get(id(weight), []) if other not in selected]:
-            message = f"{slot} stays dense, because it is tied to {others[0]}, which is not converted"
-            warnings.warn(message, NotAcceleratedWarning, stacklevel=2)
-            continue
-        _check(slot, prune)
+        dense = _pruned(slot, prune)
         try:
-            dense = pattern.prune(weight.detach()) if prune else weight
-            packed[id(weight)] = Sparse24Weight.from_dense(dense, backend, quantize)
+            packed[id(slot.weight)] = Sparse24Weight.from_dense(dense, backend, quantize)
         except ValueError as error:
             raise ValueError(f"{slot}: {error}") from None
     if backend is None:
         _warn_if_slow({holders[key][0].key: weight for key, weight in packed.items()})
 
     # Nothing below can fail, so a refusal above has left the model as it was.
+    trainable.assign(model, {slot.module: None for slot in chosen})
     for key, weight in packed.items():
         _install(nn.Parameter(weight, requires_grad=False), holders[key])
     return model
 
 
-def densify_(model: Model) -> Model:
-    """Replaces each packed weight by a trainable dense parameter with the same values, zeros included."""
+def densify_(model: Model, *, masked: bool = True) -> Model:
+    """Makes every converted layer plain again. A packed weight becomes a trainable one, zeros included.
+
+    Args:
+        masked: zero what training prunes at present, so that the model computes what it did. With False,
+            the master weights stay whole.
+    """
+    with torch.no_grad():
+        for master in pruned_weights(model) if masked else []:
+            master.sub_(pruned_part(master))
+    trainable.assign(model, {slot.module: None for slot in slots.linear_weights(model)})
     for places in slots.holders(model).values():
         if isinstance(weight := places[0].weight, Sparse24Weight):
             _install(nn.Parameter(weight.to_dense()), places)

@@ -4,9 +4,10 @@ Eager modules skip these ops for a weight that overrides `__torch_function__`. D
 so under torch.compile they do get called. The arguments are those of the aten schemas.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from sparse_compile.nn.multihead import additive
 
 _PADDING_MASK = 1  # mask_type of a [batch, keys] mask; the others broadcast as they are
 
@@ -29,9 +30,7 @@ def multi_head_attention(
     """Self-attention, batch first: the modules take this path only when key and value are the query."""
     q, k, v = F.linear(query, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     if mask is not None:
-        if mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(mask, -torch.inf)
-        mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask).to(q.dtype)
+        mask = additive(mask[:, None, None] if mask_type == _PADDING_MASK else mask, q.dtype)
     if need_weights:
         scores = q @ k.mT * q.shape[-1] ** -0.5
         weights = (scores if mask is None else scores + mask).softmax(-1)

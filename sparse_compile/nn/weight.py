@@ -19,7 +19,7 @@ from sparse_compile.nn import shortcut
 from sparse_compile.nn.stored import FORMAT, Stored, check_format
 from sparse_compile.ops import direct, pattern
 from sparse_compile.ops.backends import BACKENDS, backend_for
-from sparse_compile.ops.linear import fused24, linear24, unpack24
+from sparse_compile.ops.linear import check_input, fused24, linear24, unpack24
 from sparse_compile.ops.quantize import SCHEMES, quantize_input, quantize_rows
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -138,7 +138,7 @@ class Sparse24Weight(torch.Tensor):
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """x times the transpose of the rows, plus bias. With 8-bit rows, it gives no gradient."""
         view = self.reads
-        _check_input(x, view.dtype, view)
+        check_input(x, view.dtype, view.rows, view.columns)
         if view.backend == "dense":
             return F.linear(x, self.packed, bias)
         if view.quantized is None:
@@ -152,7 +152,7 @@ class Sparse24Weight(torch.Tensor):
         view = whole(self, "scaled_linear").reads
         if view.quantized is None:
             raise ValueError("scaled_linear needs a weight that was packed with quantize=")
-        _check_input(q, view.quantized, view)
+        check_input(q, view.quantized, view.rows, view.columns)
         return self._product(q, scale, bias)
 
     def _product(
@@ -243,14 +243,6 @@ def _is_plain_linear(x: torch.Tensor, weight: Sparse24Weight, bias: torch.Tensor
         and not torch._C._are_functorch_transforms_active()  # they refuse a custom op's gradient
         and not torch.compiler.is_exporting()  # an exported graph names no back end, so it runs on any device
     )
-
-
-def _check_input(x: torch.Tensor, dtype: torch.dtype, view: View) -> None:
-    if x.dtype != dtype:
-        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {x.dtype} and {dtype}")
-    if x.ndim == 0 or x.shape[-1] != view.columns:
-        shapes = f"{'x'.join(map(str, x.shape))} and {view.columns}x{view.rows}"
-        raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({shapes})")
 
 
 def load_weight(
