@@ -11,9 +11,9 @@ test:
 	$(MAKE) --no-print-directory --jobs 2 chromium lint pytest
 
 # ARGS="-m slow" runs the tests that are left out here.
-pytest: .venv/installed .venv/tools chromium
+pytest: .venv/installed .venv/tools .venv/triton chromium
 	$(BIN)/python -m compileall -q sparse_compile
-	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" TRITON_FOLDER="$(CURDIR)/.venv/triton" OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/installed
@@ -33,6 +33,10 @@ lint: .venv/installed
 	if ! command -v actionlint && command -v micromamba; then \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint; \
 	fi
+
+# A CPU build of torch brings no Triton. The tests' own lies apart, so that it is no part of the measured stack.
+.venv/triton: | .venv/installed
+	$(BIN)/python -c "import triton" 2> /dev/null || $(BIN)/pip install --quiet --no-compile --target $@ triton
 
 # The site's tests drive the Chromium that is on PATH, or the one that CHROMIUM names.
 chromium:

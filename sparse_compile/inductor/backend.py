@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="sparse_compile")`: Inductor with one more pass, for this compile alone."""
+"""`torch.compile(model, backend="sparse_compile")`: Inductor with our passes, for this compile alone."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
-from sparse_compile.inductor import fusion, sharing
+from sparse_compile.inductor import attention, fusion, sharing
 from sparse_compile.inductor.calls import products
 
 # Later, Inductor drops the rounding of an activation whose result is widened, which then cannot be fused.
@@ -73,6 +73,7 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
+        attention.fuse_relative_attention(module)
         settings = torch._TorchCompileInductorWrapper(mode, options, None).config
         own = settings.get(_HOOK, getattr(config, _HOOK)) or []
         settings[_HOOK] = SparsePass(own if isinstance(own, list | tuple) else [own])
