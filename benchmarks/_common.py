@@ -30,6 +30,7 @@ _TILES = [
 
 ours = partial(Variant, needs="sparse_compile:sparsify_")
 ours_8_bit = partial(Variant, needs="sparse_compile:Sparse24Weight.scaled_linear")
+ours_training = partial(Variant, needs="sparse_compile:train_in_int8_")
 OURS_IN_EACH_PRECISION = [ours("sparse24"), ours_8_bit("sparse24-int8"), ours_8_bit("sparse24-fp8")]
 torchao = partial(Variant, peer="torchao", install="pip install 'torchao<0.19'", cuda_only=True)
 torchao_inference = partial(torchao, needs="torchao.sparsity:semi_sparse_weight")
@@ -49,9 +50,18 @@ def sparsify_as(variant: str, model: nn.Module, keep: Callable[[str], bool] = la
     sparse_compile.sparsify_(model, filter=lambda _, name: keep(name), **options)
 
 
+def train_as(variant: str, model: nn.Module, keep: Callable[[str], bool] = lambda name: True) -> None:
+    """The same for training: sparse24, maybe of the input, or int8, maybe but for the weight's gradient."""
+    if variant.startswith("int8"):
+        sparse_compile.train_in_int8_(model, weight_gradient=variant == "int8")
+        return
+    operand = "input" if variant.endswith("input") else "weight"
+    sparse_compile.sparsify_(model, filter=lambda _, name: keep(name), training=True, operand=operand)
+
+
 def compiler_of(variant: str) -> str:
     """Ours compile with our back end, in the commits that have it: those with `explain`."""
-    if not variant.startswith("sparse24") or "explain" not in dir(sparse_compile):
+    if not variant.startswith(("sparse24", "dense-fused")) or "explain" not in dir(sparse_compile):
         return "inductor"
     if (
         "sparse_compile" not in torch.compiler.list_backends()

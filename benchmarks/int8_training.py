@@ -8,7 +8,7 @@ from torch import nn
 
 from sparse_compile.harness import Suite, Unsupported, Variant, Where, Workload, require
 
-from ._common import fp32_copy, linears, torchao
+from ._common import fp32_copy, linears, ours_training, torchao, train_as
 
 SMOKE = (64, 128, 256)
 FULL = [(1024, 4096, 12288), (1024, 5120, 15360), (1024, 12288, 49152)]
@@ -48,7 +48,9 @@ class BitsandbytesLinear(nn.Module):
 
 
 def _convert(model: nn.Sequential, variant: str, device: torch.device) -> None:
-    if variant == "bitsandbytes-int8":
+    if variant.startswith("int8"):
+        train_as(variant, model)
+    elif variant == "bitsandbytes-int8":
         for name, layer in linears(model).items():
             model.set_submodule(name, BitsandbytesLinear(layer))
     elif variant.startswith("torchao-int8"):
@@ -68,6 +70,8 @@ class Mlp(Suite):
     parameters = {"products": ["first", "step"]}
     variants = [
         "fp16",
+        ours_training("int8"),
+        ours_training("int8-fp16-wgrad"),
         Variant(
             "bitsandbytes-int8", peer="bitsandbytes", needs="bitsandbytes", install="pip install bitsandbytes"
         ),
@@ -81,9 +85,7 @@ class Mlp(Suite):
             Where(shape=SMOKE, mode=["eager", "cudagraph"]),
             Where(shape=SMOKE, products="first", variant="fp16"),
         ],
-        "quick": [
-            Where(shape=FULL[0], products="step", variant=["fp16", "torchao-int8-swap"], mode="cudagraph")
-        ],
+        "quick": [Where(shape=FULL[0], products="step", variant=["fp16", "int8"], mode="cudagraph")],
         "full": FULL,
     }
 

@@ -11,19 +11,31 @@ from ._common import (
     linears,
     mask_,
     ours,
+    ours_training,
     sparsify_as,
     tolerance_of,
     torchao_inference,
     torchao_training,
+    train_as,
 )
 from ._sam_models import ENCODERS, VITS, make_encoder
 
-FULL = ["vit-b", "vit-l", "vit-h"]
+SHAPES = ["vit-b", "vit-l", "vit-h"]
+# What our back end gains in attention, apart from sparsity. Without compiling, it would be `dense` again.
+FUSED = Variant("dense-fused-attention", needs="sparse_compile.ops.attention", cuda_only=True)
 FIRST_LOOK = {"shape": "vit-b", "batch": 1, "encoder": "transformers"}
-SMOKE = [
-    Where(shape="tiny", batch=1, mode=["eager", "cudagraph"]),
-    Where(shape="tiny", batch=1, encoder="transformers", variant="dense"),
-]
+
+
+def _sizes(variants: list[str | Variant], quick: list[Where]) -> dict[str, list[Where]]:
+    in_any_mode = [getattr(variant, "name", variant) for variant in variants if variant is not FUSED]
+    return {
+        "smoke": [
+            Where(shape="tiny", batch=1, variant=in_any_mode, mode=["eager", "cudagraph"]),
+            Where(shape="tiny", batch=1, encoder="transformers", variant="dense"),
+        ],
+        "quick": quick,
+        "full": [Where(shape=SHAPES, variant=in_any_mode), Where(shape=SHAPES, mode="max-autotune")],
+    }
 
 
 class _Sam(Suite):
@@ -44,7 +56,7 @@ class _Sam(Suite):
 
         chosen = linears(model, lambda name: ".mlp." in name or not variant.endswith("mlp"))
         if variant.startswith("sparse24"):
-            sparsify_as(variant, model, lambda name: name in chosen)
+            (train_as if trains else sparsify_as)(variant, model, lambda name: name in chosen)
         elif variant.startswith("torchao") and trains:
             training = require("torchao.sparsity.training")
             training.swap_linear_with_semi_sparse_linear(
@@ -68,6 +80,7 @@ class _Sam(Suite):
             reference=reference,
             tolerance=tolerance_of(variant, 2e-2, layers=4),
             check_rows=1,
+            must_run="grid_attention" if variant == FUSED.name else None,
             regions=regions,
             backend=compiler_of(variant),
         )
@@ -76,19 +89,19 @@ class _Sam(Suite):
 class SamInference(_Sam):
     variants: list[str | Variant] = [
         "dense",
+        FUSED,
         ours("sparse24-mlp"),
         *OURS_IN_EACH_PRECISION,
         torchao_inference("torchao-2:4-mlp"),
         torchao_inference("torchao-2:4"),
     ]
-    sizes = {
-        "smoke": SMOKE,
-        "quick": [
+    sizes = _sizes(
+        variants,
+        [
             Where(**FIRST_LOOK, variant=["dense", "sparse24"]),
             Where(**FIRST_LOOK, variant="torchao-2:4", mode=["eager", "cudagraph"]),
         ],
-        "full": FULL,
-    }
+    )
 
     def build(self, shape: str, variant: str, device: torch.device, batch: int, encoder: str) -> Workload:
         return self._workload(shape, variant, device, batch, encoder, trains=False)
@@ -97,12 +110,15 @@ class SamInference(_Sam):
 class SamTraining(_Sam):
     """Forward and backward."""
 
-    variants = ["dense", torchao_training("torchao-2:4-mlp"), torchao_training("torchao-2:4")]
-    sizes = {
-        "smoke": SMOKE,
-        "quick": [Where(**FIRST_LOOK, variant="dense", mode="cudagraph")],
-        "full": FULL,
-    }
+    variants: list[str | Variant] = [
+        "dense",
+        FUSED,
+        ours_training("sparse24-mlp"),
+        ours_training("sparse24"),
+        torchao_training("torchao-2:4-mlp"),
+        torchao_training("torchao-2:4"),
+    ]
+    sizes = _sizes(variants, [Where(**FIRST_LOOK, variant=["dense", "sparse24"], mode="cudagraph")])
 
     def build(self, shape: str, variant: str, device: torch.device, batch: int, encoder: str) -> Workload:
         return self._workload(shape, variant, device, batch, encoder, trains=True)

@@ -6,7 +6,7 @@ from torch import nn
 
 from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
-from ._common import fp32_copy
+from ._common import compiler_of, fp32_copy, mask_, ours_training, train_as
 
 SMOKE = (2, 16, 32)
 QUICK = (2, 1024, 1024)
@@ -36,6 +36,8 @@ class TransformerStep(Suite):
     shape_names = ("batch", "sequence", "width")
     variants = [
         "dense",
+        ours_training("sparse24"),
+        ours_training("int8"),
         Variant(
             "xformers",
             peer="xformers",
@@ -45,8 +47,11 @@ class TransformerStep(Suite):
         ),
     ]
     sizes = {
-        "smoke": [SMOKE],
-        "quick": [Where(shape=QUICK, variant="dense"), Where(shape=QUICK, mode=["eager", "cudagraph"])],
+        "smoke": [Where(shape=SMOKE, variant="dense"), Where(shape=SMOKE, mode=["eager", "cudagraph"])],
+        "quick": [
+            Where(shape=QUICK, variant="dense"),
+            Where(shape=QUICK, variant=["sparse24", "xformers"], mode=["eager", "cudagraph"]),
+        ],
         "full": FULL,
     }
     timeout = 1200
@@ -58,8 +63,12 @@ class TransformerStep(Suite):
             width, heads, 4 * width, 0.1, "gelu", batch_first=True, device=device
         )
         model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        for matrix in (p for p in model.parameters() if p.ndim == 2 and variant == "sparse24"):
+            mask_(matrix)  # so that the check's weights, which are these, lose nothing to pruning
         reference = fp32_copy(model)
-        if variant == "xformers":
+        if variant in ("sparse24", "int8"):
+            train_as(variant, model)
+        elif variant == "xformers":
             for block in model.layers:
                 block.self_attn = XformersAttention(block.self_attn)
 
@@ -74,6 +83,8 @@ class TransformerStep(Suite):
             max_grad_norm=10,
             autocast=torch.bfloat16,
             reference=reference,
+            tolerance=0.1 if variant == "int8" else None,
+            backend=compiler_of(variant),
             # The other shapes compile the whole step, loss and optimizer included.
             regions={SMOKE: [model.layers[-1]], QUICK: [model]}.get(shape, []),
         )
