@@ -97,6 +97,15 @@ class Compilation:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """A mask, row after row. Each byte has eight cells, the first in its highest bit."""
+
+    rows: int
+    columns: int
+    cells: bytes
+
+
+@dataclass(frozen=True)
 class Inspection:
     """What a case was seen to do, apart from its timing."""
 
@@ -114,6 +123,7 @@ class Inspection:
     precision: str | None = None  # fp32, fp16 or bf16: of autocast, or else of the inputs
     ideal_speedup: float | None = None
     ideal_saving: float | None = None
+    mask: Picture | None = None
 
 
 @dataclass(frozen=True)

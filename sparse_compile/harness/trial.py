@@ -16,7 +16,7 @@ from sparse_compile.harness.cases import Mode
 from sparse_compile.harness.discovery import Recipe
 from sparse_compile.harness.errors import Unsupported, UsageError, Wrong
 from sparse_compile.harness.messages import Fault, Pace, Progress, Turn
-from sparse_compile.harness.records import Break, Compilation, Inspection
+from sparse_compile.harness.records import Break, Compilation, Inspection, Picture
 from sparse_compile.harness.steps import WARM_UP_STEPS, Program, Result, Step
 from sparse_compile.harness.suite import require
 from sparse_compile.harness.timers import CpuTimer, GpuTimer, stays_in_l2
@@ -24,6 +24,7 @@ from sparse_compile.harness.torch_internals import tensors
 from sparse_compile.harness.workload import Workload
 
 LOSS_STEPS = 20
+_PICTURE_SIDE = 64
 
 
 def warm_up_process(device: torch.device, compiler: bool) -> None:
@@ -64,6 +65,18 @@ def _settle(device: torch.device) -> None:
 def _plain(figure: float | None) -> float | None:
     """One that was worked out from a mask is a tensor or a NumPy scalar, and a record holds neither."""
     return None if figure is None else float(figure)
+
+
+def _picture(mask: torch.Tensor | None) -> Picture | None:
+    """A large mask is shrunk: a cell is then set if any of those behind it is."""
+    if mask is None:
+        return None
+    rows, columns = (min(side, _PICTURE_SIDE) for side in mask.shape)
+    cells = torch.nn.functional.adaptive_max_pool2d(
+        mask.cpu().bool().float()[None], (rows, columns)
+    ).flatten()
+    bits = torch.nn.functional.pad(cells, (0, -len(cells) % 8)).view(-1, 8).long()
+    return Picture(rows, columns, bytes((bits << torch.arange(7, -1, -1)).sum(1).tolist()))
 
 
 class Trial:
@@ -167,6 +180,7 @@ class Trial:
                 ),
                 ideal_speedup=_plain(workload.ideal_speedup),
                 ideal_saving=_plain(workload.ideal_saving),
+                mask=_picture(workload.mask),
             )
         if complaint := verdict.complaint or profile.broken_promise(case.variant, workload.must_run):
             raise Wrong(complaint)

@@ -45,15 +45,18 @@ class Workload:
     backend: str = "inductor"
     regions: Sequence[torch.nn.Module] = ()  # parts of the model: if given, nothing else is compiled
 
-    flops: float | None = None  # of the dense equivalent, in a step
+    flops: float | None = None  # that count in a step: the same for every variant
     bytes: float | None = None  # the least that a step must move
     ideal_speedup: float | None = None  # over the baseline variant, such as 1 / density
     ideal_saving: float | None = None  # of the baseline's peak memory over this one's
+    mask: torch.Tensor | None = None  # a matrix, True where work is kept: the site draws it
 
     def __post_init__(self) -> None:
         for name in "flops", "bytes", "ideal_speedup", "ideal_saving":
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise UsageError(f"the workload's {name} is {value}; give a finite number from 0 up, or none")
+        if self.mask is not None and (self.mask.ndim != 2 or not self.mask.numel()):
+            raise UsageError(f"the workload's mask is {list(self.mask.shape)}; give a matrix, or none")
 
     @property
     def arguments(self) -> tuple[Any, ...]:

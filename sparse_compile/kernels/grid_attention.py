@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse_compile.kernels import position_terms
+from sparse_compile.kernels import cards, position_terms
 from sparse_compile.kernels.position_terms import Grid, load_rows, store_rows
 
 _LOG2_E = 1.4426950408889634
@@ -35,13 +35,9 @@ class Blocking(NamedTuple):
     keys: Blocks
 
 
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-
-
 def blocking_for(grid: Grid, device: torch.device) -> Blocking:
     """Hopper's are the fastest that were tried on SAM's shapes. The others fit any card's shared memory."""
-    if grid.D > 64 or not is_hopper(device):
+    if grid.D > 64 or not cards.is_hopper(device):
         return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 1), Blocks(64, 32, 4, 2))
     if grid.H * grid.W > 512:
         return Blocking(Blocks(128, 64, 8, 3, 128), Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3))

@@ -6,14 +6,13 @@ The query at (r, c) scores the key at (i, j) as q . (scale * k + rows[r, i] + co
 [batch, H * W, heads, C].
 """
 
-import importlib.util
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.ops.backends import SIXTEEN_BITS
+from sparse_compile.ops.triton_support import triton_obstacle
 
 _library = torch.library.Library("sparse_compile", "FRAGMENT")
 _OPERANDS = "Tensor qkv, Tensor rows, Tensor columns, float scale"
@@ -34,17 +33,9 @@ _grid_flash_backward = torch.ops.sparse_compile.grid_flash_backward.default
 
 def obstacle(device: torch.device, dtype: torch.dtype, side: int, head_size: int) -> str | None:
     """Why the kernels cannot run, for a grid whose longer side is that."""
-    if (
-        device.type != "cuda"
-        or torch.version.cuda is None
-        or torch.cuda.get_device_capability(device) < (8, 0)
-    ):
-        return "the kernels need an NVIDIA GPU from Ampere on"
-    if dtype not in SIXTEEN_BITS:
-        return f"the kernels take float16 or bfloat16, not {str(dtype).removeprefix('torch.')}"
     if side > 64 or head_size > 128:
         return "the kernels take grids of up to 64x64 tokens, and heads of up to 128"
-    return None if importlib.util.find_spec("triton") else "the kernels need Triton"
+    return triton_obstacle(device, dtype)
 
 
 def _check(qkv: Tensor, rows: Tensor, columns: Tensor, scale: float) -> None:

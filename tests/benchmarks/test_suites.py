@@ -11,7 +11,7 @@ from sparse_compile.ops import pattern
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import _common, _sam_models  # noqa: E402
+from benchmarks import _block_shapes, _common, _sam_models  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +33,17 @@ def test_every_suite_passes_its_check_at_smoke_size(bundled):
     assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
 
 
-@pytest.mark.parametrize(("size", "compiled"), [("smoke", 10), ("quick", 3), ("full", 10)])
+@pytest.mark.parametrize(("size", "compiled"), [("smoke", 13), ("quick", 3), ("full", 13)])
 def test_each_size_has_every_suite(bundled, size, compiled):
     cases = bundled("--list", "--size", size)
-    assert len({case["suite"] for case in cases}) == 10
+    assert len({case["suite"] for case in cases}) == 13
     assert len({case["suite"] for case in cases if case["mode"] == "max-autotune"}) == compiled
+
+
+def test_each_block_sparse_shape_is_as_sparse_as_its_name_says():
+    for shape in _block_shapes.FULL:
+        margin = 2 if "random" in shape.mask else 0.5
+        assert 100 - 100 * shape.layout().density == pytest.approx(shape.sparsity, abs=margin), shape
 
 
 def test_masks_are_2_4_in_both_directions_and_half_full():

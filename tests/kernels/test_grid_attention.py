@@ -1,11 +1,4 @@
-"""The attention kernels. Without a GPU this file runs as a script, to interpret them or to compile them."""
-
-import importlib.util
-import os
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
+"""The attention kernels of SAM."""
 
 import pytest
 import torch
@@ -14,7 +7,6 @@ from sparse_compile.ops.attention import grid_attention, grid_flash
 
 # Batch, height, width, heads and their size: one of each way through the kernels.
 SMALL = [(1, 14, 14, 1, 64), (2, 3, 5, 3, 24), (1, 17, 64, 1, 16)]
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def with_a_bias(qkv, rows, columns, scale):
@@ -51,24 +43,24 @@ def flash(*arguments):
     return grid_flash(*arguments)[0]
 
 
-def run_script(*arguments, **env):
-    folder = os.environ.get("TRITON_FOLDER", "")  # `make` puts one there, beside a CPU build of torch
-    if not (importlib.util.find_spec("triton") or Path(folder, "triton").is_dir()):
-        pytest.skip("needs Triton")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
-    done = subprocess.run(
-        [sys.executable, __file__, *arguments], env=os.environ | env, capture_output=True, text=True
+def interpreted():
+    for shape in SMALL:
+        check(flash, operands(*shape), 1.5e-3)
+        print("checked")
+
+
+def compiled(capability):
+    results(
+        flash, operands(*{80: (1, 14, 14, 1, 64), 86: (1, 64, 64, 1, 80)}.get(capability, (1, 64, 64, 1, 64)))
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
 
 
-def test_the_kernels_match_fp32_in_tritons_interpreter():
-    assert run_script("interpret", TRITON_INTERPRET="1").count("checked") == len(SMALL)
+def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
+    assert without_gpu(interpreted).count("checked") == len(SMALL)
 
 
-def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory():
-    assert run_script("compile").count("grid_attention_keys") == len(SHARED_BYTES)
+def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory(without_gpu):
+    assert without_gpu(compiled).count("grid_attention_keys") == 4
 
 
 @pytest.mark.parametrize("shape", [*SMALL[:2], (0, 2, 2, 1, 8), (1, 2, 65, 1, 8)])
@@ -107,37 +99,3 @@ def test_the_kernels_match_fp32_and_repeat_exactly(shape, dtype):
 @pytest.mark.gpu
 def test_opcheck():
     torch.library.opcheck(grid_flash, (*(x.requires_grad_() for x in operands(*SMALL[1], "cuda")), 0.3))
-
-
-def compile_for(capability, shape):
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime.jit import JITFunction
-
-    from sparse_compile.kernels import grid_attention as kernels
-
-    def only_compile(kernel, *arguments, warmup, **options):
-        built = launch(kernel, *arguments, warmup=True, **options)
-        assert built.metadata.shared <= SHARED_BYTES[capability], (built.name, capability, shape)
-        print(built.name)
-
-    card = {"get_current_device": lambda: capability, "get_current_stream": lambda device: 0}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", capability, 32), **card)
-    )
-    launch, JITFunction.run = JITFunction.run, only_compile
-    kernels.is_hopper = lambda device: capability == 90
-    results(flash, operands(*shape))
-    JITFunction.run = launch
-
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    if sys.argv[1] == "interpret":
-        for shape in SMALL:
-            check(flash, operands(*shape), 1.5e-3)
-            print("checked")
-    else:
-        sam = [(1, 14, 14, 1, 64), (1, 64, 64, 1, 80), (1, 64, 64, 1, 64), (1, 64, 64, 1, 64)]
-        for capability, shape in zip(SHARED_BYTES, sam, strict=True):
-            compile_for(capability, shape)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sparse_compile.harness.archive import Snapshot
 from sparse_compile.harness.cases import Case
 from sparse_compile.harness.parallel import side_by_side
-from sparse_compile.harness.records import Record, Stack, decisive
+from sparse_compile.harness.records import Picture, Record, Stack, decisive
 from sparse_compile.harness.store import Warn
 from sparse_compile.report import readings, review
 from sparse_compile.report.readings import Reading
@@ -27,6 +27,7 @@ class Work(NamedTuple):
     precision: str | None
     ideal_speedup: float | None
     ideal_saving: float | None
+    mask: Picture | None
 
 
 @dataclass(eq=False)
@@ -107,10 +108,9 @@ def _digest(output: Output, snapshot: Snapshot) -> tuple[Digest, list[str]]:
     for case, (rounds, reading) in readings.read(records).items():
         key = case_key(case)
         digest.readings[key], details[key] = reading, _details(rounds, reading, command, kernels)
-        if (seen := rounds[-1].inspection) and (seen.flops or seen.ideal_speedup or seen.ideal_saving):
-            digest.work[key] = Work(
-                seen.flops, seen.bytes, seen.precision, seen.ideal_speedup, seen.ideal_saving
-            )
+        seen = rounds[-1].inspection
+        if seen and (seen.flops or seen.ideal_speedup or seen.ideal_saving or seen.mask):
+            digest.work[key] = Work(*(getattr(seen, field) for field in Work._fields))
     output.data(f"records-{digest.name}", {"kernels": list(kernels), "cases": details})
     return digest, warnings
 

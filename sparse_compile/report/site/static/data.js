@@ -50,7 +50,7 @@ function toReading([state, known, reason, time, quartiles, hostTime, times, memo
 
 /** Each machine and stack, with every case as it stands there. */
 async function loadCurrent() {
-  const toWork = ([flops, bytes, precision, idealSpeedup, idealSaving]) => ({ flops, bytes, precision, idealSpeedup, idealSaving });
+  const toWork = ([flops, bytes, precision, idealSpeedup, idealSaving, mask]) => ({ flops, bytes, precision, idealSpeedup, idealSaving, mask });
   return (await load("current")).map(({ machine, stack, cases }) => ({
     machine,
     stack,

@@ -194,6 +194,30 @@ function chooseHost(machine, there) {
   return { machine, rows, controls: [stack.node, mode.node], about: `${mode.value}; ${stackTitle(catalog.stack.get(stack.value))}` };
 }
 
+/** A pixel for each cell. The cells come in base64, eight to a byte. */
+function maskPicture({ rows, columns, cells }, title) {
+  const canvas = el("canvas", { width: columns, height: rows, role: "img", "aria-label": `The mask of ${title}` });
+  const [pen, bytes] = [canvas.getContext("2d"), atob(cells)];
+  pen.fillStyle = "#3fa0d8"; // stands out in either scheme
+  for (let cell = 0; cell < rows * columns; cell++) {
+    if (bytes.charCodeAt(cell >> 3) & (128 >> cell % 8)) pen.fillRect(cell % columns, Math.floor(cell / columns), 1, 1);
+  }
+  return canvas;
+}
+
+/** Each different mask once, under what its cases share and the others do not. */
+function maskGallery(all) {
+  const rows = all.filter((row) => row.mask);
+  const figures = [...groupBy(rows, (row) => JSON.stringify(row.mask)).values()].map((members) => {
+    const isShared = (among, [name, value]) => among.every((row) => valueOf(row, name) === value);
+    const shared = axesOf(members[0].case).filter((pair) => isShared(members, pair));
+    const telling = shared.filter((pair) => !isShared(rows, pair));
+    const title = (telling.length ? telling : shared).map((pair) => pair.join(" ")).join(", ");
+    return el("figure", {}, maskPicture(members[0].mask, title), el("figcaption.help", {}, title));
+  });
+  return rows.length > 0 && [el("h2", {}, "Masks"), el("div.masks", {}, figures)];
+}
+
 function pointTable(rows) {
   const names = unique(rows.flatMap((row) => axesOf(row.case).map(([name]) => name)));
   const axisColumn = (name) => {
@@ -241,6 +265,7 @@ view.start(async () => {
       el("h2", {}, machineTitle(machine)), el("p.help", {}, about), el("form", {}, controls),
       own.map((one, number) => one?.node ?? (lacking[number] && el("p.help", {}, lacking[number]))));
   });
+  fill("masks", maskGallery(sweep.rows));
   fill("points", el("h2", {}, "Points"), pointTable(sweep.rows));
   await fillWithCharts("machines", panels, charts);
 });

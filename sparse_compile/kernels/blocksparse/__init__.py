@@ -1,0 +1,1 @@
+"""Triton kernels on the kept blocks of a layout."""

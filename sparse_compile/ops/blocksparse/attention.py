@@ -1,0 +1,103 @@
+"""Whole attention on a layout: in one kernel where a head fits in registers, and otherwise in three ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_compile.ops.blocksparse.index import Index, obstacle
+from sparse_compile.ops.blocksparse.products import block_sddmm, block_spmm
+from sparse_compile.ops.blocksparse.softmax import block_softmax
+
+_LARGEST_HEAD = 128
+
+_library = torch.library.Library("sparse_compile", "FRAGMENT")
+_library.define(
+    "block_attention(Tensor q, Tensor k, Tensor v, Tensor table, int[] sizes, float scale, bool causal) "
+    "-> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+block_attention = torch.ops.sparse_compile.block_attention.default
+
+
+def _fits_flash(q: Tensor, k: Tensor, v: Tensor, scale: float) -> bool:
+    """Its running maximum is taken before the scale, so that must be positive."""
+    return not obstacle(q) and 0 < q.shape[3] == k.shape[3] == v.shape[3] <= _LARGEST_HEAD and scale > 0
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, index: Index) -> None:
+    for name, x, length in ("q", q, index.queries), ("k", k, index.keys), ("v", v, index.keys):
+        index.check_tokens(name, x, length, q)
+
+
+def _block_attention(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, sizes: list[int], scale: float, causal: bool
+) -> Tensor:
+    _check(q, k, v, Index(table, *sizes))
+    if _fits_flash(q, k, v, scale):
+        return block_flash(q, k, v, table, sizes, scale, causal)[0]
+    weights = block_softmax(block_sddmm(q, k, table, sizes, scale), table, sizes, causal)
+    return block_spmm(weights, v, table, sizes, 1.0, False)
+
+
+def _empty_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+@torch.library.custom_op("sparse_compile::block_flash", mutates_args=())
+def block_flash(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, sizes: list[int], scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """The result, and what the backward pass needs."""
+    from sparse_compile.kernels.blocksparse import attention as kernels  # needs Triton
+
+    _check(q, k, v, index := Index(table, *sizes))
+    if not _fits_flash(q, k, v, scale):
+        raise RuntimeError("block_flash cannot take these operands; block_attention can")
+    results = _empty_results(q)
+    if q.numel():
+        with torch.cuda.device_of(q):
+            kernels.forward(index.lines(), (q, k, v), scale, causal, results)
+    return results
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+@torch.library.custom_op("sparse_compile::block_flash_backward", mutates_args=())
+def _block_flash_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    saved: list[Tensor],
+    sizes: list[int],
+    scale: float,
+    causal: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    from sparse_compile.kernels.blocksparse import attention as kernels
+
+    gradients, index = _empty_gradients(q, k, v), Index(table, *sizes)
+    if q.numel():
+        with torch.cuda.device_of(q):
+            kernels.backward(index.lines(), index.lines(True), (q, k, v), scale, causal, (*saved,), gradients)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.settings = inputs[4:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    *operands, out, logs = ctx.saved_tensors
+    return *_block_flash_backward(*operands, [out, logs, d_out], *ctx.settings), None, None, None, None
+
+
+_library.impl("block_attention", _block_attention, "CompositeImplicitAutograd")
+block_flash.register_fake(_empty_results)
+block_flash.register_autograd(_gradients, setup_context=_save)
+_block_flash_backward.register_fake(_empty_gradients)
