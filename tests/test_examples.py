@@ -1,4 +1,4 @@
-"""Runs what the tutorial and the README show."""
+"""Runs what the README and the docs show."""
 
 import os
 import re
@@ -55,6 +55,17 @@ def test_the_readmes_python_runs():
     with torch.no_grad():
         assert torch.equal(names["model"](x), model(x))
     assert model.weight.backend == "reference"
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.NotAcceleratedWarning")
+@pytest.mark.parametrize(
+    ("page", "outcome"),
+    [("training", "model[0].weight.backend == 'reference'"), ("block-sparse", "whole.shape == q.shape")],
+)
+def test_a_pages_example_runs(page, outcome):
+    (code,) = (code for _, language, code in blocks(f"docs/{page}.md") if language == "python")
+    exec(code, names := {})
+    assert eval(outcome, names)
 
 
 def test_the_commands_in_the_docs_are_understood():

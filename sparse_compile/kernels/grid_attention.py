@@ -36,7 +36,7 @@ class Blocking(NamedTuple):
 
 
 def blocking_for(grid: Grid, device: torch.device) -> Blocking:
-    """Hopper's are the fastest that were tried on SAM's shapes. The others fit any card's shared memory."""
+    """Hopper's are chosen for SAM's shapes. The others fit any card's shared memory."""
     if grid.D > 64 or not cards.is_hopper(device):
         return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 1), Blocks(64, 32, 4, 2))
     if grid.H * grid.W > 512:

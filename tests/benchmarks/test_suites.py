@@ -29,8 +29,10 @@ def test_every_suite_passes_its_check_at_smoke_size(bundled):
     passed = {(case["suite"], case["variant"]) for case in cases if case["state"] == "ok"}
     assert {suite for suite, _ in passed} == {case["suite"] for case in cases}
     assert passed >= {("linear.LinearInference", "sparse24"), ("sam.SamInference", "sparse24-mlp")}
-    (step,) = (case for case in cases if case["loss_before"])
-    assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
+    steps = [case for case in cases if case["loss_before"]]
+    assert [step["variant"] for step in steps] == ["dense", "sparse24", "int8"]
+    for step in steps:
+        assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
 
 
 @pytest.mark.parametrize(("size", "compiled"), [("smoke", 13), ("quick", 3), ("full", 13)])

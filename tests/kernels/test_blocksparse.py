@@ -123,7 +123,7 @@ def interpreted():
     warnings.simplefilter("error", NotAcceleratedWarning)
     check(uneven(32, 70, 45), 24, FP16, is_causal=True)
     check(uneven(32, 64, 96, heads=1), 136, FP16)
-    check(uneven(128, 128, 256, heads=1), 16, FP16)
+    check(uneven(128, 128, 256, heads=1), 5, FP16)
     check_padding_is_ignored(uneven(32, 40, 33), FP16)
     print("checked")
 
@@ -156,7 +156,10 @@ def test_the_kernels_are_right_for_every_mask(block, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("block", "size", "is_causal"), [(32, 40, True), (64, 7, False), (256, 200, True)])
+@pytest.mark.parametrize(
+    ("block", "size", "is_causal"),
+    [(32, 40, True), (32, 64, True), (32, 100, False), (64, 7, False), (128, 72, True), (256, 200, True)],
+)
 def test_the_kernels_are_right_for_any_sizes(block, size, is_causal):
     rng = random.Random(0)
     for _ in range(8):

@@ -216,7 +216,7 @@ def test_compute_sanitizer_finds_nothing(tool, kernels):
     command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
     done = subprocess.run([*command, sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]
+    assert done.returncode == 0, done.stdout[:6000] + done.stderr[:4000]
     assert "checked" in done.stdout
 
 

@@ -171,6 +171,8 @@ def test_nan_and_infinity_reach_the_loss_and_the_scaler(way, poison):
         kept, spoilt[:4, 7] = spoilt.clone(), poison  # more than a column of a tile can keep
         with way.autocast():
             is_finite = model(x).isfinite()
+        if spoilt is not x and way.recipe == "input":  # a token that drops that input never meets the weight
+            is_finite = is_finite.all(0, keepdim=True)
         assert not (is_finite[:4].all(1) if spoilt is x else is_finite[:, :4]).any()
         spoilt.copy_(kept)
 

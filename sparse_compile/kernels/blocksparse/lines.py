@@ -7,7 +7,7 @@ tokens of one line in one head, and goes along the strip STEP tokens at a time: 
     others [kept]                         each block's number on the other axis
     places [kept]                         for columns, where each block is among the scores
 
-An operand comes as its address and the strides of its batch, head and token.
+An operand comes as its address and the strides of its batch, head and token, in eights of numbers.
 """
 
 from typing import Any, NamedTuple
@@ -48,8 +48,10 @@ def padded(size: int) -> int:
 
 
 def strided(x: torch.Tensor) -> tuple[object, ...]:
-    x = x if x.stride(3) == 1 else x.contiguous()
-    return x, *x.stride()[:3]
+    """Tokens that do not lie on 16 bytes are copied. Triton would load their numbers one by one."""
+    if x.stride(3) != 1 or x.data_ptr() % 16 or any(n % 8 for n in (*x.stride()[:3], x.shape[3])):
+        x = torch.nn.functional.pad(x, (0, -x.shape[3] % 8)).contiguous()
+    return x, *(stride // 8 for stride in x.stride()[:3])
 
 
 def launch(
@@ -121,9 +123,9 @@ def load_tokens(x, pair, heads, tokens, length, CUT: tl.constexpr, SIZE: tl.cons
     columns = start + tl.arange(0, DEPTH)[None, :]
     inside = tokens[:, None] < length if CUT else tl.full((1, 1), True, tl.int1)
     if SIZE % DEPTH:
-        inside &= columns < SIZE
-    head = x[0] + pair // heads * x[1] + pair % heads * x[2]
-    return tl.load(head + tokens.to(tl.int64)[:, None] * x[3] + columns, inside, 0)
+        inside &= columns < (SIZE + 7) // 8 * 8
+    head = x[0] + (pair // heads * x[1] + pair % heads * x[2]) * 8
+    return tl.load(head + tokens.to(tl.int64)[:, None] * x[3] * 8 + columns, inside, 0)
 
 
 @triton.jit
