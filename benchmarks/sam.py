@@ -118,7 +118,7 @@ class SamTraining(_Sam):
         torchao_training("torchao-2:4-mlp"),
         torchao_training("torchao-2:4"),
     ]
-    sizes = _sizes(variants, [Where(**FIRST_LOOK, variant=["dense", "sparse24"], mode="cudagraph")])
+    sizes = _sizes(variants, [Where(**FIRST_LOOK, variant="dense", mode="cudagraph")])
 
     def build(self, shape: str, variant: str, device: torch.device, batch: int, encoder: str) -> Workload:
         return self._workload(shape, variant, device, batch, encoder, trains=True)

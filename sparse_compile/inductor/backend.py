@@ -24,8 +24,8 @@ _HOOK = "joint_custom_pre_pass"
 def _library_hash() -> str:
     """Compiled code holds what the layers traced to, and the names of tilings."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for folder in "inductor", "kernels", "nn", "ops":
-        for path in sorted(path for path in (root / folder).iterdir() if path.is_file()):
+    for folder in "blocksparse", "inductor", "kernels", "nn", "ops":
+        for path in sorted([*(root / folder).rglob("*.py"), *(root / folder).glob("*.cu*")]):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
