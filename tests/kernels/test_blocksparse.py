@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import warnings
 
 import pytest
@@ -135,6 +136,24 @@ def compiled(capability):
     ]
     for function, _, inputs in steps(uneven(block, length, length), size, FP16, capability == 80).values():
         with_gradients(function, inputs)
+
+
+def gathered(capability):
+    from sparse_compile.kernels.blocksparse import attention
+
+    if capability == 90:
+        attention.tiles_for = lambda *_: attention.Tiles(*[attention.Tile(32, 64, 4, 3)] * 3)
+        layout = uneven(32, 70, 45)
+        blocksparse.attention(*operands(layout, 40, FP16), layout, is_causal=True)
+
+
+def test_a_step_over_several_blocks_compares_every_key_with_its_own_query(without_gpu, tmp_path, monkeypatch):
+    """The interpreter cannot show it if the compiler takes one comparison for several."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    without_gpu(gathered)
+    (code,) = tmp_path.rglob("block_sparse_attention.llir")
+    hiding = re.findall(r"select (?:<(\d+) x )?i1>? (\S+), .*(?:0xFFF0000000000000|-inf)", code.read_text())
+    assert sum(int(lanes or 1) for lanes, _ in set(hiding)) >= 32 * 64 / (4 * 32)  # the scores of one thread
 
 
 def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):

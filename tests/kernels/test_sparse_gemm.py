@@ -215,15 +215,18 @@ def test_compute_sanitizer_finds_nothing(tool, kernels):
     ]
     command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
-    done = subprocess.run([*command, sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[:6000] + done.stderr[:4000]
+    command += sys.executable, __file__, kernels
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:12000] + done.stderr[:4000]
     assert "checked" in done.stdout
 
 
 if __name__ == "__main__":
-    for form, pairs in itertools.groupby(awkward_products(), key=lambda pair: pair[1]):
+    watched = [(tiling, form) for tiling, form in awkward_products() if sys.argv[1] in tiling.SOURCE]
+    for form, pairs in itertools.groupby(watched, key=lambda pair: pair[1]):
         problems = [Operands(form, *shape) for shape in [(1, 131, 5), (211, 2051, 269)]]
         for (tiling, _), problem in itertools.product(pairs, problems):
+            print(heuristics.name_of(tiling), form.kernel_name(""), form.turned, flush=True)
             problem.check(tiling)
     for shape, dtype in itertools.product([(1, 3), (211, 269)], [FP16, torch.float32]):
         matrix = torch.randn(shape, device="cuda", dtype=dtype)

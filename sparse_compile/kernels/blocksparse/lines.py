@@ -103,7 +103,9 @@ def look_up(table, count, step, beyond, BLOCK: tl.constexpr, STEP: tl.constexpr)
 def tokens_at(others, count, step, other_length, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Past the strip's end, they are past the last token too."""
     blocks = look_up(others, count, step, tl.cdiv(other_length, BLOCK), BLOCK, STEP)
-    return blocks * BLOCK + (step * STEP + tl.arange(0, STEP)) % BLOCK
+    firsts, within = blocks * BLOCK, (step * STEP + tl.arange(0, STEP)) % BLOCK
+    # With several blocks, Triton can take every sum for a multiple of BLOCK, and then drops comparisons.
+    return firsts + within if STEP <= BLOCK else firsts | within
 
 
 @triton.jit
