@@ -27,6 +27,6 @@ def test_each_mask_is_drawn_once_and_a_large_one_is_shrunk(scratch, visit):
         width, alphas = figure.locator("canvas").evaluate(PIXELS)
         drawn[figure.inner_text()] = torch.tensor(alphas).view(-1, width).bool().tolist()
     assert drawn == {
-        "shape odd": torch.ones(3, 7, dtype=bool).tril(1).tolist(),
-        "shape large": torch.eye(64, dtype=bool).tolist(),
+        "shape: odd": torch.ones(3, 7, dtype=bool).tril(1).tolist(),
+        "shape: large": torch.eye(64, dtype=bool).tolist(),
     }

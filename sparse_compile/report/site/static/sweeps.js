@@ -212,8 +212,8 @@ function maskGallery(all) {
     const isShared = (among, [name, value]) => among.every((row) => valueOf(row, name) === value);
     const shared = axesOf(members[0].case).filter((pair) => isShared(members, pair));
     const telling = shared.filter((pair) => !isShared(rows, pair));
-    const title = (telling.length ? telling : shared).map((pair) => pair.join(" ")).join(", ");
-    return el("figure", {}, maskPicture(members[0].mask, title), el("figcaption.help", {}, title));
+    const lines = (telling.length ? telling : shared).map((pair) => pair.join(": "));
+    return el("figure", {}, maskPicture(members[0].mask, lines.join(", ")), el("figcaption.help", {}, lines.join("\n")));
   });
   return rows.length > 0 && [el("h2", {}, "Masks"), el("div.masks", {}, figures)];
 }
