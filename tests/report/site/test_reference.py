@@ -18,7 +18,7 @@ from sparse_compile.harness.store import read_records
 from sparse_compile.report import units
 
 RESULTS = Path(__file__).parents[3] / "results"
-GPU, CPU = "h200-xeon-16c", "xeon-2.00ghz-2c"
+GPU, OTHER_GPU, CPU = "h200-xeon-16c", "h100-80gb-hbm3-xeon-16c", "xeon-2.00ghz-2c"
 PAGES = ["History", "Compare", "Support", "Sweeps", "Overview"]
 
 
@@ -115,7 +115,7 @@ def test_the_support_matrix_says_which_versions_work(repo, visit):
 
 def test_sweeps_draw_the_records_the_ideal_and_the_measured_roofs(repo, visit):
     user = visit().go(repo.site, "sweeps.html?suite=linear.LinearInference&x=N&p.M=16&p.K=4096")
-    for machine, mode in (GPU, "cudagraph"), (CPU, "eager"):
+    for machine, mode in (GPU, "cudagraph"), (OTHER_GPU, "cudagraph"), (CPU, "eager"):
         latest = latest_rounds(r for r in records() if r.machine.name == machine and r.case.mode == mode)
         rounds = {(c.variant, c.shape): found for c, found in latest.items() if "bf16" in str(c)}
         dense, sparse = (
@@ -140,10 +140,19 @@ def test_sweeps_draw_the_records_the_ideal_and_the_measured_roofs(repo, visit):
         assert roof["y"] == pytest.approx(heights)
         assert draws("roofline")["dense"]["x"][1] == pytest.approx(16 * 4096 / (32 + 4096))
 
-    user.go(repo.site, "sweeps.html?x=M&p.K=10240").choose(**{"p.N": "same"})
-    assert user.traces("speedup")["sparse24"]["x"] == [3072, 8192, None]
-    shares = [float(row["Of the roof (share)"]) for row in user.csv("sweep") if row["Variant"] == "dense"]
-    assert shares == pytest.approx([1, 1], abs=0.1)
+
+def test_sweeps_tie_two_sizes_together_on_each_card(repo, visit):
+    user = visit().go(repo.site, "sweeps.html?x=M&p.K=10240").choose(**{"p.N": "same"})
+    for machine, card, sizes in (GPU, "H200", [3072, 8192]), (OTHER_GPU, "H100", range(3072, 20481, 1024)):
+        drawn = user.traces("speedup", within=f"[data-machine='{machine}']")
+        assert drawn["sparse24"]["x"] == [*sizes, None]
+        dense = [row for row in user.csv("sweep") if row["Variant"] == "dense" and card in row["Machine"]]
+        times = [float(row["Time (s)"]) for row in dense]
+        roof = json.loads((RESULTS / machine / "device.ceilings").read_text())["flops"]["bf16"]
+        shares = [float(row["Of the roof (share)"]) for row in dense]
+        rates = [2 * m * 10240 * m / time for m, time in zip(sizes, times, strict=True)]
+        assert shares == pytest.approx([rate / roof for rate in rates])
+        assert statistics.median(shares) == pytest.approx(1, abs=0.1)
 
 
 def contrast(one, other):
