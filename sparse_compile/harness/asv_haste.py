@@ -1,15 +1,17 @@
-"""Quicker stand-ins for the parts of asv that dominate writing a long history. The files read the same."""
+"""Quicker stand-ins for the parts of asv that dominate filing and publishing. The files read the same."""
 
 import contextlib
 import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import asv.graph
 import asv.results
 import msgspec
 from asv import util
+from asv.graph import Graph
 from asv_runner import statistics
 
 _stock_stats, _stock_truncate = asv.results.compute_stats, util.truncate_float_list
@@ -70,3 +72,32 @@ def applied() -> Iterator[None]:
         yield
     finally:
         asv.results.compute_stats, util.truncate_float_list, util.write_json = stock
+
+
+class _MeasuredOnly(NamedTuple):
+    """A pool that is spared the series with no value: most of a suite's grid, on any one machine."""
+
+    pool: Any
+
+    def apply_async(self, detect: Any, arguments: tuple[list[Any]]) -> Any:
+        is_measured = any(value is not None for _, value, _ in arguments[0])
+        return self.pool.apply_async(detect, arguments) if is_measured else []
+
+
+class QuickGraph(Graph):
+    """asv asks for a graph's steps once for each case of the suite, and walks them all each time."""
+
+    @functools.cached_property
+    def _found(self) -> Any:
+        return super().get_steps()
+
+    def get_steps(self) -> Any:
+        return self._found
+
+    def detect_steps(self, pool: Any = None) -> None:
+        super().detect_steps(pool and _MeasuredOnly(pool))
+
+
+def hasten_publishing() -> None:
+    asv.graph.Graph = QuickGraph
+    util.sanitize_filename = functools.cache(util.sanitize_filename)

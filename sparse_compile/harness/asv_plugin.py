@@ -28,7 +28,7 @@ from asv.repo import Repo
 from asv.results import Results
 from packaging.utils import canonicalize_name
 
-from sparse_compile.harness import asv_axis, asv_files, asv_site
+from sparse_compile.harness import asv_axis, asv_files, asv_haste, asv_site
 from sparse_compile.harness.asv_bridge import Bridge
 from sparse_compile.harness.errors import UsageError
 from sparse_compile.harness.isolation import HARNESS
@@ -220,6 +220,7 @@ _stock_discover = Benchmarks._disc_benchmarks
 @functools.cache
 def setup() -> None:
     """asv calls this once it has read the configuration, just before the command."""
+    asv_haste.hasten_publishing()
     Machine.load = staticmethod(_load_machine)
     Benchmarks._disc_benchmarks = staticmethod(_discover)
     asv.commands.run.run_benchmarks = asv.commands.find.run_benchmarks = _run_benchmarks

@@ -2,10 +2,13 @@ import codecs
 import contextlib
 import json
 import random
+from multiprocessing.pool import ThreadPool
+from unittest import mock
 
 import asv.results
 import msgspec
 import pytest
+from asv.graph import Graph
 
 from sparse_compile.harness import asv_files, asv_haste, parallel
 from sparse_compile.harness.archive import Archive
@@ -96,3 +99,20 @@ def test_the_quicker_statistics_are_asvs():
         with asv_haste.applied():
             quick = asv.results.compute_stats(samples, 3)
         assert quick == asv.results.compute_stats(samples, 3)
+
+
+def test_a_large_grid_costs_publishing_only_its_measured_cases_and_gets_asvs_steps():
+    rng, graphs = random.Random(0), [kind("suite.time", {}) for kind in (Graph, asv_haste.QuickGraph)]
+    for revision in range(30):
+        values = [1 + (revision > 15) + rng.random() / 100, *[None] * 500, 1.0 if revision == 7 else None]
+        for graph in graphs:
+            graph.add_data_point(revision, values)
+    stock, quick = graphs
+    with ThreadPool(1) as pool:
+        quick.detect_steps(spy := mock.Mock(wraps=pool))
+        assert quick.get_steps() == stock.get_steps()
+    assert [len(steps) for steps in quick.get_steps() if steps] == [2, 1]
+    assert spy.apply_async.call_count == 2
+    with mock.patch.object(Graph, "get_steps") as walk:
+        quick.get_steps()
+    walk.assert_not_called()
