@@ -84,7 +84,7 @@ def test_a_compiled_encoder_trains_on_the_kernels(name, sparse):
     actual, (forward, backward) = run_and_get_code(results, model, compiled, x)
     assert forward.count("= torch.ops.sparse_compile.grid_flash.") == 2
     assert backward.count("= torch.ops.sparse_compile.grid_flash_backward.") == 2
-    assert "4096, 4096" not in forward + backward
+    assert not re.search(r"4096, 4096[\])]", forward + backward)  # the end of a shape, and not strides
     assert_close(actual, results(reference, reference, x.float()), 2e-2)
 
 
