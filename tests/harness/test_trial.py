@@ -9,7 +9,7 @@ from sparse_compile.harness.records import State
 MIB = 2**20
 
 ON_ANY_DEVICE = """
-import copy
+import copy, glob
 
 class Known(Suite):
     shapes = [1024]
@@ -17,6 +17,7 @@ class Known(Suite):
     sizes = {"quick": [Where(mode=["eager", "cudagraph"]), Where(variant=variants[1:])]}
 
     def build(self, shape, variant, device):
+        assert not glob.glob("**/*.py", recursive=True), "an earlier compile has left its cache"
         x = torch.randn(shape, shape, device=device)  # 4 MiB
         if variant == "sleeps":
             return Workload(lambda x: time.sleep(0.01) or x[0] + 1, x)
