@@ -19,6 +19,11 @@
 //   SHARED_BYTES  dynamic shared memory of the launch
 #include "sm90_ptx.cuh"
 
+// For compute-sanitizer's racecheck, which lets no lane free a stage for the copy engine on behalf of its warp.
+#ifndef EVERY_LANE_ARRIVES
+#define EVERY_LANE_ARRIVES 0
+#endif
+
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int TILE_BLOCKS = CONSUMERS * BLOCKS;
 constexpr int THREADS = 128 * (CONSUMERS + 1);
@@ -78,6 +83,13 @@ struct Ring {
 template <int WARPS = 1>
 DEVICE void hand_back(u32 empty, int lane) {
   __syncwarp();
+  if constexpr (EVERY_LANE_ARRIVES) {
+    for (int warp = 0; warp < WARPS; ++warp) {
+      barrier_arrive(empty);
+      if constexpr (CLUSTER > 1) barrier_arrive_at(empty, blockIdx.x % 2 ^ 1);
+    }
+    return;
+  }
   if (lane >= WARPS * CLUSTER) return;
   if constexpr (CLUSTER > 1)
     barrier_arrive_at(empty, lane % CLUSTER);
@@ -325,7 +337,7 @@ extern "C" __global__ void
   if (threadIdx.x < STAGES) {
     Ring mine{ring.base, threadIdx.x};
     barrier_init(mine.full(), 1);
-    barrier_init(mine.empty(), 4 * CONSUMERS * CLUSTER);
+    barrier_init(mine.empty(), (EVERY_LANE_ARRIVES ? 128 : 4) * CONSUMERS * CLUSTER);
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) barrier_init(mine.written(consumer), 128);
     barrier_publish_init();
   }
@@ -367,4 +379,6 @@ extern "C" __global__ void
       store_chunks(ring, parities, tile, maps.y, spare_warp - 1, lane);
     });
   }
+  // The reduction's two barriers, so that the loads are ordered before the sums that take their place.
+  if constexpr (SPLITS > 1) cluster_sync<false>(), cluster_sync<false>();
 }

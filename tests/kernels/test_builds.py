@@ -90,6 +90,11 @@ def test_the_largest_tiles_fit_in_registers(tiling, form, arch):
     assert_builds(tiling.SOURCE, arch, tiling.defines(form))
 
 
+def test_the_build_for_racecheck_compiles():
+    tiling = Sm90Tiling(64, 2, 1, cluster_m=2)
+    assert_builds(tiling.SOURCE, "sm_90a", tiling.defines(FORMS[0]) | {"EVERY_LANE_ARRIVES": 1})
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_any_product_has_a_tiling_that_fits(card):
     gpu, rng = CARDS[card], random.Random(0)

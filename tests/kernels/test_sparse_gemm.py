@@ -183,55 +183,77 @@ def test_runs_from_a_new_thread_on_a_side_stream():
     assert torch.equal(results[0], expected)
 
 
-def awkward_products():
+AWKWARD_FORMS = [
+    Form(FP16, FP16),
+    Form(INT8, BF16, "gelu", True),
+    Form(FP8, FP16),
+    Form(INT8, FP16, dense=True),
+    *(Form(FP16, FP16, turned=matrix) for matrix in "xy"),
+]
+
+
+class EveryLaneArrives(Sm90Tiling):
+    def defines(self, form):
+        return super().defines(form) | {"EVERY_LANE_ARRIVES": 1}
+
+
+def awkward_tilings(form, tool):
     """One of each way through the kernels."""
+    sm90 = EveryLaneArrives if tool == "racecheck" else Sm90Tiling
     tilings = [
         Sm80Tiling(8, bands=1, teams=8, stages=3),
         Sm80Tiling(32, bands=2, teams=2, stages=3, warps_n=2, splits=2),
         Sm80Tiling(128, bands=4, teams=1, stages=3, warps_n=2, warps_m=2),
-        Sm90Tiling(16, 1, 1),
-        Sm90Tiling(64, 2, 1, splits=2),
-        Sm90Tiling(200, 2, 2, cluster_n=2),
-        Sm90Tiling(176, 2, 2, cluster_m=2),
+        sm90(16, 1, 1),
+        sm90(64, 2, 1, splits=2),
+        sm90(200, 2, 2, cluster_n=2),
+        sm90(176, 2, 2, cluster_m=2),
+        sm90(128, 2, 1),
     ]
-    forms = [Form(FP16, FP16), Form(INT8, BF16, "gelu", True), Form(FP8, FP16), Form(INT8, FP16, dense=True)]
-    forms += [Form(FP16, FP16, turned=matrix) for matrix in "xy"]
-    return [(t, form) for form in filter(runs_here, forms) for t in tilings if t.fits(form, 1024, gpu_of(0))]
+    return [tiling for tiling in tilings if tiling.fits(form, 1024, gpu_of(0))]
 
 
-# racecheck credits a thread only with its own arrival at an mbarrier, and sm90's arrive once for a warp.
-@pytest.mark.parametrize(
-    ("tool", "kernels"), [("memcheck", "e_gemm"), ("synccheck", "e_gemm"), ("racecheck", "sm80")]
-)
-def test_compute_sanitizer_finds_nothing(tool, kernels):
+def run_awkward_products(form, tool):
+    problems = [Operands(form, *shape) for shape in [(1, 131, 5), (211, 2051, 269)]]
+    for tiling, problem in itertools.product(awkward_tilings(form, tool), problems):
+        print(heuristics.name_of(tiling), flush=True)
+        problem.check(tiling)
+
+
+def run_other_kernels():
+    for shape, dtype in itertools.product([(1, 3), (211, 269)], [FP16, torch.float32]):
+        matrix = torch.randn(shape, device="cuda", dtype=dtype)
+        tiles.tile_mask(matrix), tiles.pack_tiles(matrix, FP16, "sm80")
+        q, scale = quantize_rows(matrix, INT8)
+        int8.transpose_int8(q), int8.round_gradient(matrix, torch.ones(shape[1], device="cuda"), scale)
+
+
+@pytest.mark.parametrize("part", [*range(len(AWKWARD_FORMS)), "others"])
+@pytest.mark.parametrize("tool", ["racecheck", "memcheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool, part):
+    """Watch every kernel with clusters: racecheck itself faults in one that it is told to leave out."""
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    build_ahead(awkward_products())
+    if part != "others":
+        if not runs_here(form := AWKWARD_FORMS[part]):
+            pytest.skip("needs a later card")
+        build_ahead((tiling, form) for tiling in awkward_tilings(form, tool))
     command = [
         sanitizer,
         f"--tool={tool}",
         "--error-exitcode=1",
-        f"--kernel-name=regex={kernels}|quantize_rows|prune_tiles|e_gradient|d_gradient|transpose_bytes",
+        "--kernel-name=regex=e_gemm|quantize_rows|prune_tiles|e_gradient|d_gradient|transpose_bytes",
     ]
     command.append("--report-api-errors=no")  # cuda-bindings probes the driver for functions that it may lack
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has bounds of its own
-    command += sys.executable, __file__, kernels
+    command += sys.executable, __file__, tool, str(part)
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[:12000] + done.stderr[:4000]
     assert "checked" in done.stdout
 
 
 if __name__ == "__main__":
-    watched = [(tiling, form) for tiling, form in awkward_products() if sys.argv[1] in tiling.SOURCE]
-    for form, pairs in itertools.groupby(watched, key=lambda pair: pair[1]):
-        problems = [Operands(form, *shape) for shape in [(1, 131, 5), (211, 2051, 269)]]
-        for (tiling, _), problem in itertools.product(pairs, problems):
-            print(heuristics.name_of(tiling), form.kernel_name(""), form.turned, flush=True)
-            problem.check(tiling)
-    for shape, dtype in itertools.product([(1, 3), (211, 269)], [FP16, torch.float32]):
-        matrix = torch.randn(shape, device="cuda", dtype=dtype)
-        tiles.tile_mask(matrix), tiles.pack_tiles(matrix, FP16, "sm80")
-        q, scale = quantize_rows(matrix, INT8)
-        int8.transpose_int8(q), int8.round_gradient(matrix, torch.ones(shape[1], device="cuda"), scale)
+    _, tool, part = sys.argv
+    run_other_kernels() if part == "others" else run_awkward_products(AWKWARD_FORMS[int(part)], tool)
     torch.cuda.synchronize()
     print("checked")
