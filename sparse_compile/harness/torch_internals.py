@@ -119,10 +119,9 @@ def reset_compiler() -> None:
     torch._dynamo.utils.clear_compilation_metrics()
 
 
-def cold_caches(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """Empty Inductor and Triton caches, within a folder that the caller removes."""
-    folder.mkdir(exist_ok=True)
-    return torch._inductor.utils.fresh_cache(dir=str(folder), delete=False)
+def cold_caches() -> contextlib.AbstractContextManager[None]:
+    """Empty Inductor and Triton caches, in the worker's own folder."""
+    return torch._inductor.utils.fresh_cache(dir=str(Path.cwd()))
 
 
 def share_assembler_with_pool() -> None:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import linecache
 import math
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -85,7 +84,6 @@ class Trial:
         """`export` is a folder for a trace of the step and for Inductor's code."""
         self._device, self._reuse_caches, self._export = device, reuse_caches, export
         self._scope = contextlib.ExitStack()
-        self._caches = Path.cwd() / "compiler-caches"  # in the worker's own folder
         self._spent = {"build": 0.0, "compile": 0.0}
         self._notes: list[str] = []
         self._inspection: Inspection | None = None
@@ -123,7 +121,7 @@ class Trial:
         device, case = self._device, recipe.entry.case
         self._scope.enter_context(torch_internals.settings_restored())
         if case.mode is Mode.MAX_AUTOTUNE and not self._reuse_caches:
-            self._scope.enter_context(torch_internals.cold_caches(self._caches))
+            self._scope.enter_context(torch_internals.cold_caches())
         not_ours = memory.in_use(device)
 
         with self._phase("build"):
@@ -289,9 +287,7 @@ class Trial:
         )
 
     def close(self) -> None:
-        # Autotuning leaves thousands of files. A thread could not remove them while garbage is collected.
-        with subprocess.Popen(["rm", "-rf", self._caches]):
-            self._step = self._timer = None
-            torch_internals.reset_compiler()
-            self._scope.close()
-            _settle(self._device)
+        self._step = self._timer = None
+        torch_internals.reset_compiler()
+        self._scope.close()
+        _settle(self._device)
