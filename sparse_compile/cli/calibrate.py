@@ -33,6 +33,8 @@ _IDENTICAL = {"cpu": 200, "cuda": 60}
 _REPEATS = {"cpu": (20, 3), "cuda": (33, 1)}  # of a step's op, and those to add: 15% and 3%
 _MORE_MEMORY = 0.02
 _ASV_FACTOR = 1.1  # its default
+_CODE = {"Same": "identical", "Worse": "planted"}  # by suite
+_METRICS = "time", "peak_memory"
 
 
 def _commit(folder: Path, **settings: object) -> Side:
@@ -68,23 +70,17 @@ def _measure(args: argparse.Namespace, project: Project) -> tuple[Side, Side, li
 
 def _flagged_by_asv(project: Project, old: Side, new: Side, factor: float) -> Counter[tuple[str, str]]:
     """How many cases of each suite and metric stock `asv compare` marks as worse."""
-    command = [sys.executable, "-m", "asv", "compare", f"--factor={factor}", old.label, new.label]
-    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+    # In this folder, from which the plugin is found if it is not installed.
+    command = [sys.executable, "-m", "asv", "compare", f"--config={project.config}", f"--factor={factor}"]
+    done = subprocess.run([*command, old.label, new.label], capture_output=True, text=True)
     if done.returncode:
         raise UsageError(f"asv compare failed: {(done.stdout + done.stderr).strip()}")
     return Counter(re.findall(r"^\| \+ .*calibration\.(\w+)\.(\w+)\(", done.stdout, re.MULTILINE))
 
 
-def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgement]) -> list[Fields]:
-    limits = Thresholds()
-    on_gpu = judgements[0].new[0].machine.gpu is not None
-    ours = {
-        "time": (limits.gpu_time if on_gpu else limits.time).relative,
-        "peak_memory": limits.peak_memory.relative,
-    }
-    asv = {f: _flagged_by_asv(project, old, new, f) for f in {_ASV_FACTOR, *(1 + r for r in ours.values())}}
+def _counts(judgements: Sequence[Judgement]) -> list[Fields]:
     table: list[Fields] = []
-    for suite, metric in itertools.product(["Same", "Worse"], ours):
+    for (suite, code), metric in itertools.product(_CODE.items(), _METRICS):
         members = [judgement for judgement in judgements if judgement.case.suite.endswith(suite)]
         findings = [finding for judgement in members if (finding := judgement.finding(metric))]
         if len(findings) < len(members):
@@ -94,17 +90,25 @@ def _table(project: Project, old: Side, new: Side, judgements: Sequence[Judgemen
         shown = Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED
         table.append(
             {
-                "code": "identical" if suite == "Same" else "planted",
+                "code": code,
                 "metric": metric,
                 "cases": len(members),
                 "median change": units.change(statistics.median(finding.ratio or 1 for finding in findings)),
                 "mean rounds": round(statistics.fmean(len(judgement.new) for judgement in members), 1),
                 **{verdict.value: counts[verdict] for verdict in shown},
-                "asv compare": asv[_ASV_FACTOR][suite, metric],
-                "asv at our threshold": asv[1 + ours[metric]][suite, metric],
             }
         )
     return table
+
+
+def _add_asvs_counts(table: list[Fields], project: Project, old: Side, new: Side, on_gpu: bool) -> None:
+    limits = Thresholds()
+    ours = {"time": limits.gpu_time if on_gpu else limits.time, "peak_memory": limits.peak_memory}
+    factors = {metric: 1 + limit.relative for metric, limit in ours.items()}
+    flagged = {f: _flagged_by_asv(project, old, new, f) for f in {_ASV_FACTOR, *factors.values()}}
+    for row, (suite, metric) in zip(table, itertools.product(_CODE, _METRICS), strict=True):
+        row["asv compare"] = flagged[_ASV_FACTOR][suite, metric]
+        row["asv at our threshold"] = flagged[factors[metric]][suite, metric]
 
 
 def main(args: argparse.Namespace) -> int:
@@ -113,7 +117,10 @@ def main(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="sparse-compile-") as scratch:
         project = _project(args.keep or Path(scratch))
         old, new, judgements = _measure(args, project)
-        table = _table(project, old, new, judgements)
-    common.say(f"{provenance(judgements[0].new[0]).rpartition(';')[0]}; {time.monotonic() - started:.0f} s")
-    sys.stdout.write(export.TABLES[args.format](table))
+        table, record = _counts(judgements), judgements[0].new[0]
+        common.say(f"{provenance(record).rpartition(';')[0]}; {time.monotonic() - started:.0f} s")
+        try:
+            _add_asvs_counts(table, project, old, new, on_gpu=record.machine.gpu is not None)
+        finally:  # minutes of measuring must not go with a failure of asv
+            sys.stdout.write(export.TABLES[args.format](table))
     return 0

@@ -160,6 +160,17 @@ def test_calibrate_counts_verdicts_beside_asvs(scratch):
     assert (larger["asv at our threshold"], rows["identical", "peak_memory"]["unchanged"]) == (1, 2)
 
 
+@pytest.mark.slow
+def test_calibrate_keeps_its_own_counts_if_asv_fails(scratch):
+    (scratch.path / "sitecustomize.py").write_text(
+        "import sys, os\nif sys.orig_argv[1:4] == ['-m', 'asv', 'compare']: os._exit(1)"
+    )
+    arguments = "--device=cpu", "--identical=1", "--planted=1", "--format=json"
+    done = scratch.cli("calibrate", *arguments, status=2, PYTHONPATH=str(scratch.path))
+    assert "asv compare failed" in done.stderr
+    assert [row["regressed"] for row in json.loads(done.stdout)["cases"]][1::2] == [0, 1]
+
+
 @pytest.mark.gpu
 def test_a_step_at_the_power_cap_gets_long_turns(scratch):
     scratch.suite("""
