@@ -7,13 +7,15 @@ from torch import nn
 
 from sparse_compile.harness import Unsupported
 
-# The best of ids 0 to 16, for cuSPARSELt 0.8 on Hopper. Its own search kills the CUDA context.
+# The best of ids 0 to 16, for cuSPARSELt 0.8 on Hopper in fp16. Its own search kills the CUDA context.
 _FOR_FEW_ROWS, _FOR_MANY = (3, 15, 16), (1, 5, 6, 7)
 
 
 class TunedCuSparseLt(nn.Module):
     def __init__(self, linear: nn.Linear, x: torch.Tensor) -> None:
         super().__init__()
+        if x.dtype is not torch.float16:  # in bf16, these ids are slower than the default
+            raise Unsupported("the best algorithms are known for fp16 alone")
         if (
             torch.cuda.get_device_capability() != (9, 0)
             or (torch.backends.cusparselt.version() or 0) // 100 != 8

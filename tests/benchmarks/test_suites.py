@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from sparse_compile.harness import Unsupported
 from sparse_compile.ops import pattern
 
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import _block_shapes, _common, _sam_models  # noqa: E402
+from benchmarks import _block_shapes, _common, _cusparselt, _sam_models  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +64,8 @@ def test_the_encoders_have_sams_parameter_counts(name, count):
         "transformers", _sam_models.VITS[name], torch.device("meta"), trains=False
     )
     assert sum(parameter.numel() for parameter in encoder.parameters()) == count
+
+
+def test_cusparselt_is_not_called_tuned_in_a_dtype_whose_algorithms_are_unknown():
+    with pytest.raises(Unsupported, match="fp16 alone"):
+        _cusparselt.TunedCuSparseLt(torch.nn.Linear(16, 16).bfloat16(), torch.ones(8, 16).bfloat16())
