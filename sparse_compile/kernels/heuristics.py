@@ -57,8 +57,13 @@ def _sm90_tilings(form: Form, m: int, n: int, k_bytes: int, gpu: Gpu) -> Iterato
     stages = 8 if k_bytes <= 48 * STEP_BYTES else 16  # a short kernel starts sooner with a short ring
     for tile_m, (consumers, blocks) in itertools.product((16, 32, 64, 128, 256), [(1, 1), (2, 1), (2, 2)]):
         if tile_m * blocks <= 256 and tile_m < max(2 * m, 32 if form.turned == "none" else 128):
-            yield (plain := Sm90Tiling(tile_m, consumers, blocks, most_stages=stages))
-            if 2 * plain.grid(m, n) <= gpu.multiprocessors:
+            plain = Sm90Tiling(tile_m, consumers, blocks, most_stages=stages)
+            waves = plain.grid(m, n) / gpu.multiprocessors
+            # Timed on an H100: one wave of these, in 16 bits, is up to 15% faster with a short ring.
+            if tile_m == plain.tile_n == 128 and waves <= 1 and not form.scaled:
+                plain = dataclasses.replace(plain, most_stages=6)
+            yield plain
+            if waves <= 1 / 2 and tile_m * plain.tile_n <= 128 * 128:  # a larger tile is better halved
                 yield dataclasses.replace(plain, splits=2)
             if consumers == 2 and m > tile_m:
                 yield dataclasses.replace(plain, cluster_m=2)

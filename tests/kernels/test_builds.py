@@ -115,6 +115,13 @@ def test_decoding_spreads_over_the_chip(card, n):
     assert best.grid(16, n) >= min(0.55 * gpu.multiprocessors, n / 16)
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(1024, 2048, 2048), (256, 8192, 8192), (1024, 8192, 2048)])
+def test_one_wave_of_middling_tiles_gets_a_short_ring_and_all_of_k(m, k, n):
+    """With a long ring the first only ties with cuBLAS, and in shared tiles the last loses to it."""
+    best = heuristics.ranked("sm90", FORMS[0], m, n, 2 * k, CARDS["H200"])[0]
+    assert (best.stages(FORMS[0]), best.splits) == (6, 1)
+
+
 def test_a_kernel_is_built_once_for_each_set_of_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARSE_COMPILE_CACHE", str(tmp_path))
     first = jit.cached_cubin(*SMALLEST)
