@@ -7,15 +7,17 @@ from torch import nn
 
 from sparse_compile.harness import Unsupported
 
-# The best of ids 0 to 16, for cuSPARSELt 0.8 on Hopper in fp16. Its own search kills the CUDA context.
-_FOR_FEW_ROWS, _FOR_MANY = (3, 15, 16), (1, 5, 6, 7)
+# The best ids of cuSPARSELt 0.8 on Hopper, which numbers each dtype's algorithms anew: 0 to 49 in fp16, and
+# 0 to 20 in bf16. Ids 36 to 49 kill the CUDA context, and so does its own search.
+_FOR_FEW_ROWS = {torch.float16: (3, 15, 16, 22, 29), torch.bfloat16: (10, 14, 15, 20)}
+_FOR_MANY = {torch.float16: (1, 5, 6, 7, 27, 28, 33), torch.bfloat16: (12, 17, 20)}
 
 
 class TunedCuSparseLt(nn.Module):
     def __init__(self, linear: nn.Linear, x: torch.Tensor) -> None:
         super().__init__()
-        if x.dtype is not torch.float16:  # in bf16, these ids are slower than the default
-            raise Unsupported("the best algorithms are known for fp16 alone")
+        if x.dtype not in _FOR_MANY:
+            raise Unsupported("the best algorithms are known for fp16 and bf16 alone")
         if (
             torch.cuda.get_device_capability() != (9, 0)
             or (torch.backends.cusparselt.version() or 0) // 100 != 8
@@ -28,9 +30,8 @@ class TunedCuSparseLt(nn.Module):
         self.bias = linear.bias
         self.packed = nn.Buffer(torch._cslt_compress(linear.weight.detach()).view(linear.out_features, -1))
         with torch.no_grad():
-            self.algorithm = min(
-                _FOR_FEW_ROWS if len(x) <= 64 else _FOR_MANY, key=functools.partial(self._time, x)
-            )
+            algorithms = (_FOR_FEW_ROWS if len(x) <= 64 else _FOR_MANY)[x.dtype]
+            self.algorithm = min(algorithms, key=functools.partial(self._time, x))
 
     def _product(self, x: torch.Tensor, algorithm: int) -> torch.Tensor:
         return torch._cslt_sparse_mm(self.packed, x.t(), self.bias, transpose_result=True, alg_id=algorithm)

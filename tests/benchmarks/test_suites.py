@@ -67,5 +67,5 @@ def test_the_encoders_have_sams_parameter_counts(name, count):
 
 
 def test_cusparselt_is_not_called_tuned_in_a_dtype_whose_algorithms_are_unknown():
-    with pytest.raises(Unsupported, match="fp16 alone"):
-        _cusparselt.TunedCuSparseLt(torch.nn.Linear(16, 16).bfloat16(), torch.ones(8, 16).bfloat16())
+    with pytest.raises(Unsupported, match="fp16 and bf16 alone"):
+        _cusparselt.TunedCuSparseLt(torch.nn.Linear(16, 16), torch.ones(8, 16))
