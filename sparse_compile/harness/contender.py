@@ -91,7 +91,7 @@ class Contender:
         return [sample for turn in self._turns for sample in turn.samples]
 
     def lowers_clock(self, pace: Pace) -> bool:
-        """Whether the GPU cannot keep its top clock under this step. The turn that tells is not recorded."""
+        """Whether the GPU cannot keep its top clock under this step. The turn that tells is a warm-up."""
         before = self._spent
         turn = self._call("turn", replace(pace, warms_gpu=True))
         self._timing += self._spent - before

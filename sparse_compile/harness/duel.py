@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from sparse_compile.harness import contest
 from sparse_compile.harness.arena import Corner, check_same_machine
 from sparse_compile.harness.cases import Case, Entry
 from sparse_compile.harness.contender import Contender
@@ -22,6 +21,7 @@ _SHORT = {
     "cpu": Pace(samples=1, sample_seconds=0.002, lead_samples=0.5),
     "cuda": Pace(samples=1, sample_seconds=0.005, lead_samples=0.25, warms_gpu=False),
 }
+_CAPPED = replace(_SHORT["cuda"], sample_seconds=0.025)  # between shorter ones, the card would recover
 
 
 def _is_steady(contenders: Sequence[Contender]) -> bool:
@@ -30,11 +30,12 @@ def _is_steady(contenders: Sequence[Contender]) -> bool:
     return median_error(log_ratios(*(contender.samples for contender in contenders))) < _STEADY
 
 
-def _take_turns(contenders: Sequence[Contender], pace: Pace, least: int, most: int) -> None:
+def _take_turns(contenders: Sequence[Contender], pace: Pace) -> None:
     """The order reverses each turn. Further turns cost far less than a further round."""
     deadline = time.perf_counter() + _SECONDS
-    for turn in range(most):
-        if turn >= least and turn % 2 == 0 and (time.perf_counter() > deadline or _is_steady(contenders)):
+    for turn in range(_MOST_TURNS):
+        may_end = turn >= _LEAST_TURNS and turn % 2 == 0
+        if may_end and (time.perf_counter() > deadline or _is_steady(contenders)):
             break
         for contender in contenders[:: -1 if turn % 2 else 1]:
             contender.take_turn(pace, friends=1)
@@ -54,20 +55,18 @@ class Duel:
         self._capped: dict[Case, bool] = {}
 
     def _time(self, contenders: Sequence[Contender]) -> None:
-        """A step that runs into the GPU's power cap gets a contest's long turns.
+        """A step that runs into the GPU's power cap is brought there once, and held there by longer samples.
 
-        In the pauses between short ones the card would recover, and run it up to a tenth too fast.
+        A warm-up in each turn would put the sides so far apart that the clock's swings come between them.
         """
         device = self._corners[0].session.host.device
         if not contenders:
             return
         case, short = contenders[0].entry.case, _SHORT[device]
-        if device == "cuda" and (case not in self._capped or len(contenders) == 1):
-            self._capped[case] = any(contender.lowers_clock(short) for contender in contenders)
-        if self._capped.get(case):
-            _take_turns(contenders, Pace(), contest.TURNS, contest.TURNS)
-        else:
-            _take_turns(contenders, short, _LEAST_TURNS, _MOST_TURNS)
+        if device == "cuda" and (self._capped.get(case, True) or len(contenders) == 1):
+            lowers_clock = any(contender.lowers_clock(short) for contender in contenders)
+            self._capped[case] = lowers_clock or self._capped.get(case, False)
+        _take_turns(contenders, _CAPPED if self._capped.get(case) else short)
 
     def _meet(self, entry: Entry, seats: Sequence[tuple[Pool, Round]]) -> list[Record]:
         """Returns a record for each seat."""

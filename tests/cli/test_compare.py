@@ -172,7 +172,7 @@ def test_calibrate_keeps_its_own_counts_if_asv_fails(scratch):
 
 
 @pytest.mark.gpu
-def test_a_step_at_the_power_cap_gets_long_turns(scratch):
+def test_a_step_at_the_power_cap_gets_many_turns_of_one_long_sample(scratch):
     scratch.suite("""
         class Toy(Suite):
             shapes, variants = [4096], ["a"]
@@ -183,4 +183,6 @@ def test_a_step_at_the_power_cap_gets_long_turns(scratch):
         """)
     scratch.commit()
     scratch.cli("compare", "main", ".", "-b", "cudagraph", "--max-rounds=1")
-    assert [len(record.timing.clocks) for record in scratch.records()] == [4, 4]
+    old, new = (record.timing for record in scratch.records())
+    assert len(old.samples) == len(new.samples) == len(new.clocks) >= 16
+    assert new.number * min(new.samples) > 0.012
