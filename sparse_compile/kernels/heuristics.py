@@ -72,6 +72,10 @@ def _sm90_tilings(form: Form, m: int, n: int, k_bytes: int, gpu: Gpu) -> Iterato
         if m > 2 * tile_m:
             yield Sm90Tiling(tile_m, 2, 2, cluster_m=2)
             yield Sm90Tiling(tile_m, 2, 2, cluster_n=2)
+    # Many short tiles gain more from storing beside the next one's loads than they lose in height.
+    slotted = Sm90Tiling(160, 2, 2, cluster_m=2, slots=4)
+    if k_bytes <= 16 * STEP_BYTES and slotted.grid(m, n) >= 4 * gpu.multiprocessors and m > 320:
+        yield slotted
 
 
 def _slowest(*times: float) -> float:
@@ -98,7 +102,8 @@ def _nanoseconds(tiling: Tiling, form: Form, m: int, n: int, k_bytes: int, gpu: 
     # At its power limit, the chip takes as long as the energy does.
     from_l2 = x_bytes / tiling.cluster_n + w_bytes / tiling.cluster_m
     energy = tiles_each * (steps * (cycles * 0.59 + from_l2 / 333) + outputs / 16)
-    return 5640 + outputs / 11 * is_split + _slowest(memory, energy, busiest)
+    overlap = 0.95 if tiling.slots else 1  # timed on an H100
+    return 5640 + outputs / 11 * is_split + overlap * _slowest(memory, energy, busiest)
 
 
 @functools.lru_cache(maxsize=4096)

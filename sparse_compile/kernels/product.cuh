@@ -72,14 +72,17 @@ DEVICE float activate(float x) {
 
 // What a lane needs to know about its two features, of the 16 from `first`.
 struct Features {
+  bool has_bias;
   u16 bias[2];
   float scale[2];
 
+  // Without a bias, w is read in its place. A zero in the same register would make the warp wait for the loads here.
   DEVICE void load(const Product& product, int first) {
+    has_bias = product.bias;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int feature = min(first + threadIdx.x % 32 / 4 + 8 * i, product.n - 1);
-      bias[i] = product.bias ? product.bias[feature] : 0;
+      bias[i] = *(has_bias ? product.bias + feature : (const u16*)product.w);
       if constexpr (SCALED) scale[i] = product.has_w_scale() ? product.w_scale[feature] : 1;
     }
   }
@@ -92,7 +95,7 @@ struct Features {
       u32 bits = fragment[2 * i + row];
       float sum = Type::OPERAND == Type::s8 ? float(int(bits)) : __uint_as_float(bits);
       if constexpr (SCALED) sum = sum * __uint_as_float(row_scales[row]) * scale[i];
-      results[row] = activate(sum + (TURNS_Y ? __uint_as_float(row_scales[row]) : widen(bias[i])));
+      results[row] = activate(sum + (TURNS_Y ? __uint_as_float(row_scales[row]) : widen(has_bias ? bias[i] : 0)));
     }
     return narrow_pair(results[0], results[1]);
   }

@@ -51,6 +51,10 @@ DEVICE void barrier_arrive_at(u32 barrier, u32 rank) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+DEVICE void prefetch_box(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
 template <bool SHARED = false>
 DEVICE void load_box(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
   if constexpr (SHARED)

@@ -6,7 +6,8 @@
 //
 // The grid is persistent, and a tile leaves through the same ring, in chunks. Such a stage arrives holding the chunk's
 // residual and row scales; the consumers write their results over it and go on to the next tile, while a spare warp
-// for each of them stores it and hands it back. With SPLITS > 1, a cluster instead shares the K of a single tile.
+// for each of them stores it and hands it back. That holds up the next tile's loads, which matters where K is short,
+// so with SLOTS the chunks have a ring of their own. With SPLITS > 1, a cluster instead shares the K of a single tile.
 //
 // sm90_sparse_gemm.py defines, beside what product.cuh and sm90_ptx.cuh need:
 //   TILE_M        rows of x in a tile
@@ -15,9 +16,11 @@
 //   STAGES        depth of the ring
 //   CLUSTER_M/N   neighbouring tiles along M (N) that load their common w (x) once: at most one pair
 //   SPLITS        blocks that share a tile
-//   CHUNK_ROWS    rows of y in a stage
+//   SLOTS         depth of the chunks' own ring, or 0
+//   CHUNK_ROWS    rows of y in a chunk
 //   SHARED_BYTES  dynamic shared memory of the launch
 #include "sm90_ptx.cuh"
+#include "sm90_schedule.cuh"
 
 // For compute-sanitizer's racecheck, which lets no lane free a stage for the copy engine on behalf of its warp.
 #ifndef EVERY_LANE_ARRIVES
@@ -36,8 +39,10 @@ constexpr int CHUNKS = (TILE_M - 1) / CHUNK_ROWS + 1;
 constexpr int BOX_BYTES = CHUNK_ROWS * 128;  // of a chunk, for each block
 constexpr int SCALE_BYTES = (SCALED || TURNS_Y) * CHUNK_ROWS * 4;
 
-// Shared memory: the stages, then the barriers of each.
-constexpr int BARRIERS_AT = STAGES * STAGE_BYTES;
+// Shared memory: the stages, the slots, the slots' row scales, then the barriers of each stage and slot.
+constexpr int SLOTS_AT = STAGES * STAGE_BYTES, SLOT_BYTES = TILE_BLOCKS * BOX_BYTES;
+constexpr int SCALES_AT = SLOTS_AT + SLOTS * SLOT_BYTES;
+constexpr int BARRIERS_AT = SCALES_AT + SLOTS * SCALE_BYTES;
 constexpr int BARRIER_BYTES = 8 * (2 + CONSUMERS);
 
 // Large tiles need the registers that the loading warpgroup can spare.
@@ -45,11 +50,12 @@ constexpr bool TRADES_REGISTERS = CONSUMERS > 1 && BLOCKS * TILE_M / 2 + 48 > 65
 
 using TileReduction = Reduction<4 * TILE_BLOCKS, TILE_M / 8, SPLITS, 4 * CONSUMERS>;
 
-static_assert(BARRIERS_AT + STAGES * BARRIER_BYTES == SHARED_BYTES, "the launcher's layout differs");
+static_assert(BARRIERS_AT + (STAGES + SLOTS) * BARRIER_BYTES == SHARED_BYTES, "the launcher's layout differs");
 static_assert(SHARED_BYTES <= 227 * 1024, "over Hopper's shared memory");
 static_assert(CONSUMERS <= 2 && BLOCKS * TILE_M <= 400, "the sums do not fit in registers");
 static_assert(CLUSTER <= 2 && TILE_BLOCKS % CLUSTER_M == 0, "a shared load must split evenly");
-static_assert(CHUNK_ROWS % 8 == 0 && TILE_BLOCKS * BOX_BYTES + SCALE_BYTES <= STAGE_BYTES, "a chunk must fit a stage");
+static_assert(CHUNK_ROWS % 8 == 0 && SLOT_BYTES + SCALE_BYTES <= STAGE_BYTES, "a chunk must fit a stage");
+static_assert(!SLOTS || (SPLITS == 1 && SCALE_BYTES % 128 == 0), "the copy engine writes at multiples of 128 bytes");
 static_assert(!DENSE || Type::OPERAND == Type::s8, "only int8 has a dense instruction here");
 static_assert(!TURNS_X || (TILE_M % 64 == 0 && CLUSTER_N == 1), "a turned x comes in boxes of 64x64");
 static_assert(!TURNS_Y || (CHUNK_ROWS == 64 && SPLITS == 1 && !RESIDUAL), "a turned y leaves in boxes of 64x64");
@@ -62,77 +68,68 @@ struct Maps {
 #endif
 };
 
-// One thread's position in the ring. A stage is `full` once its bytes have landed, and `empty` once every consumer
-// warp of the cluster is done with it. A chunk is `written` by each consumer.
-struct Ring {
+// One thread's position in a ring. A stage is `full` once its bytes have landed, and `empty` once every consumer
+// warp of the SHARERS blocks that load it is done with it. A chunk is `written` by each consumer.
+template <int DEPTH, int FIRST_BARRIERS, int SHARERS>
+struct Cursor {
   u32 base, stage = 0, parity = 0;
 
+  DEVICE u32 full() const { return base + BARRIERS_AT + (FIRST_BARRIERS + stage) * BARRIER_BYTES; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE u32 written(int consumer) const { return full() + 16 + 8 * consumer; }
+  DEVICE void advance() {
+    if (++stage == DEPTH) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void set_up_barriers() const {
+    if (threadIdx.x >= DEPTH) return;
+    const Cursor mine{base, threadIdx.x};
+    barrier_init(mine.full(), 1);
+    barrier_init(mine.empty(), (EVERY_LANE_ARRIVES ? 128 : 4) * CONSUMERS * SHARERS);
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) barrier_init(mine.written(consumer), 128);
+    barrier_publish_init();
+  }
+
+  // Tells those blocks that WARPS warps are done with a stage.
+  template <int WARPS = 1>
+  DEVICE static void hand_back(u32 empty, int lane) {
+    __syncwarp();
+    if constexpr (EVERY_LANE_ARRIVES) {
+      for (int warp = 0; warp < WARPS; ++warp) {
+        barrier_arrive(empty);
+        if constexpr (SHARERS > 1) barrier_arrive_at(empty, blockIdx.x % 2 ^ 1);
+      }
+      return;
+    }
+    if (lane >= WARPS * SHARERS) return;
+    if constexpr (SHARERS > 1)
+      barrier_arrive_at(empty, lane % SHARERS);
+    else
+      barrier_arrive(empty);
+  }
+};
+
+struct Ring : Cursor<STAGES, 0, CLUSTER> {
   DEVICE u32 x() const { return base + stage * STAGE_BYTES; }
   DEVICE u32 w(int block) const { return x() + X_BYTES + block * BLOCK_BYTES; }
   DEVICE u32 box(int block) const { return x() + block * BOX_BYTES; }
   DEVICE u32 row_scales() const { return box(TILE_BLOCKS); }
-  DEVICE u32 full() const { return base + BARRIERS_AT + stage * BARRIER_BYTES; }
-  DEVICE u32 empty() const { return full() + 8; }
-  DEVICE u32 written(int consumer) const { return full() + 16 + 8 * consumer; }
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
 };
 
-// Tells every block of the cluster that WARPS warps are done with a stage.
-template <int WARPS = 1>
-DEVICE void hand_back(u32 empty, int lane) {
-  __syncwarp();
-  if constexpr (EVERY_LANE_ARRIVES) {
-    for (int warp = 0; warp < WARPS; ++warp) {
-      barrier_arrive(empty);
-      if constexpr (CLUSTER > 1) barrier_arrive_at(empty, blockIdx.x % 2 ^ 1);
-    }
-    return;
-  }
-  if (lane >= WARPS * CLUSTER) return;
-  if constexpr (CLUSTER > 1)
-    barrier_arrive_at(empty, lane % CLUSTER);
-  else
-    barrier_arrive(empty);
-}
+#if SLOTS
+struct ChunkRing : Cursor<SLOTS, STAGES, 1> {
+  DEVICE u32 box(int block) const { return base + SLOTS_AT + stage * SLOT_BYTES + block * BOX_BYTES; }
+  DEVICE u32 row_scales() const { return base + SCALES_AT + stage * SCALE_BYTES; }
+};
+#else
+using ChunkRing = Ring;
+#endif
 
 // The last chunk overlaps the one before, unless CHUNK_ROWS divides the tile.
 DEVICE constexpr int chunk_row(int chunk) { return chunk < CHUNKS - 1 ? chunk * CHUNK_ROWS : TILE_M - CHUNK_ROWS; }
 
-struct Tile {
-  int row, block;  // first row of x, first block of w
-};
-
-// Clusters walk down y in bands of 4096 features, so that those running together share operands in L2.
-struct Schedule {
-  static constexpr u32 BAND = 4096 / (64 * TILE_BLOCKS * CLUSTER_N), SIZE = CLUSTER * SPLITS;
-  u32 down, across;
-  Tile first;  // worked out while the barriers are set up
-
-  DEVICE Schedule(const Product& product)
-      : down(u32(product.m - 1) / (TILE_M * CLUSTER_M) + 1),
-        across(u32(product.n - 1) / (64 * TILE_BLOCKS * CLUSTER_N) + 1),
-        first(tile(blockIdx.x / SIZE)) {}
-
-  DEVICE Tile tile(u32 index) const {
-    u32 left = index / (BAND * down) * BAND, within = index - left * down, width = min(BAND, across - left);
-    u32 rank = blockIdx.x % CLUSTER;
-    return {int((within / width * CLUSTER_M + rank % CLUSTER_M) * TILE_M),
-            int(((left + within % width) * CLUSTER_N + rank % CLUSTER_N) * TILE_BLOCKS)};
-  }
-
-  template <typename Visit>
-  DEVICE void for_each_tile(Visit visit) const {
-    u32 index = blockIdx.x / SIZE;
-    for (Tile next = first;; next = tile(index)) {
-      visit(next);
-      if (SPLITS > 1 || (index += gridDim.x / SIZE) >= down * across) break;
-    }
-  }
-};
-
-DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& product, const Maps& maps) {
+DEVICE void load_operands(Ring& ring, Tile tile, Lookahead next, Steps steps, const Product& product,
+                          const Maps& maps) {
   constexpr int MY_BLOCKS = TILE_BLOCKS / CLUSTER_M;
   const int rank_m = blockIdx.x % CLUSTER_M, rank_n = blockIdx.x % CLUSTER_N;
   const int my_row = rank_n * (TILE_M - MY_ROWS);
@@ -161,14 +158,16 @@ DEVICE void load_operands(Ring& ring, Tile tile, Steps steps, const Product& pro
           load_box(ring.x() + row * 128, maps.x, tile.row + row, step * 64, ring.full());
       } else {
         load_box<(CLUSTER_N > 1)>(ring.x() + my_row * 128, maps.x, step * 128, tile.row + my_row, ring.full());
+        if (next.steps & 1) prefetch_box(maps.x, step * 128, next.row + my_row);
       }
     }
+    next.steps >>= 1;
 #pragma unroll
     for (int i = 0; i < MY_BLOCKS; ++i) blocks[i] += BLOCK_BYTES;
   }
 }
 
-DEVICE void load_chunks(Ring& ring, Tile tile, const Maps& maps) {
+DEVICE void load_chunks(ChunkRing& ring, Tile tile, const Maps& maps) {
 #pragma unroll 1
   for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
     int row = tile.row + chunk_row(chunk);
@@ -183,8 +182,8 @@ DEVICE void load_chunks(Ring& ring, Tile tile, const Maps& maps) {
   }
 }
 
-// `parities` has a bit for each stage, because only some of a stage's turns are chunks.
-DEVICE void store_chunks(Ring& ring, u32& parities, Tile tile, const TensorMap& y, int consumer, int lane) {
+// `parities` has a bit for each stage, because in a shared ring only some of its turns are chunks.
+DEVICE void store_chunks(ChunkRing& ring, u32& parities, Tile tile, const TensorMap& y, int consumer, int lane) {
 #pragma unroll 1
   for (int chunk = 0; chunk < CHUNKS; ++chunk, ring.advance()) {
     barrier_wait(ring.written(consumer), parities >> ring.stage & 1);
@@ -195,7 +194,7 @@ DEVICE void store_chunks(Ring& ring, u32& parities, Tile tile, const TensorMap& 
       }
       wait_for_store_reads();
     }
-    hand_back<4>(ring.empty(), lane);
+    ring.hand_back<4>(ring.empty(), lane);
     parities ^= 1 << ring.stage;
   }
 }
@@ -244,12 +243,12 @@ DEVICE void multiply_tile(Sums& sums, Ring& ring, int consumer, int thread, int 
     mma_commit();
 
     mma_wait<IN_FLIGHT>();
-    if (step >= IN_FLIGHT) hand_back(IN_FLIGHT ? previous : ring.empty(), thread % 32);
+    if (step >= IN_FLIGHT) ring.hand_back(IN_FLIGHT ? previous : ring.empty(), thread % 32);
     previous = ring.empty();
     ring.advance();
   } while (++step < steps);
   mma_wait<0>();
-  if constexpr (IN_FLIGHT) hand_back(previous, thread % 32);
+  if constexpr (IN_FLIGHT) ring.hand_back(previous, thread % 32);
 #pragma unroll
   for (int i = 0; i < BLOCKS * TILE_M / 2; ++i) pin(sums[i / (TILE_M / 2)][i % (TILE_M / 2)]);
 }
@@ -259,7 +258,8 @@ struct Inputs {
   u32 row_scales[2], residuals[BLOCKS][2];
 };
 
-DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], Ring& ring, int consumer, int thread) {
+DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], ChunkRing& ring, int consumer,
+                         int thread) {
   // Rows of a box are 8 runs of 8 features, in the order of the 128-byte swizzle. Turned, it is the reverse.
   const int lane = thread % 32, my_run = thread / 32 * 2 + lane / 8 % 2;
   const u32 my_offset = lane % 8 * 128 + (my_run ^ lane % 8) * 16;
@@ -299,7 +299,8 @@ DEVICE void write_chunks(const Sums& sums, const Features (&features)[BLOCKS], R
   }
 }
 
-DEVICE void consume_tile(Ring& ring, Tile tile, Steps steps, const Product& product, int consumer, int thread) {
+DEVICE void consume_tile(Ring& ring, ChunkRing& chunks, Tile tile, Steps steps, const Product& product, int consumer) {
+  const int thread = threadIdx.x % 128;
   Sums sums;
   auto band = [&](int i) { return (consumer * BLOCKS + i) * 4 + thread / 32; };
   if constexpr (SPLITS == 1) {
@@ -307,7 +308,7 @@ DEVICE void consume_tile(Ring& ring, Tile tile, Steps steps, const Product& prod
 #pragma unroll
     for (int i = 0; i < BLOCKS; ++i) features[i].load(product, tile.block * 64 + band(i) * 16);
     multiply_tile(sums, ring, consumer, thread, steps.count);
-    write_chunks(sums, features, ring, consumer, thread);
+    write_chunks(sums, features, chunks, consumer, thread);
   } else {
     prefetch_features(product, tile.block * 64, TILE_BLOCKS * 64);
     multiply_tile(sums, ring, consumer, thread, steps.count);
@@ -330,36 +331,38 @@ extern "C" __global__ void
         __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Product product, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
   // Through the shuffles, the compiler knows that a warp agrees on these, and works them out only once.
-  Ring ring{__shfl_sync(~0u, u32(__cvta_generic_to_shared(shared)), 0)};
+  Ring ring{{__shfl_sync(~0u, u32(__cvta_generic_to_shared(shared)), 0)}};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int spare_warp = warp - 4 * CONSUMERS;
 
-  if (threadIdx.x < STAGES) {
-    Ring mine{ring.base, threadIdx.x};
-    barrier_init(mine.full(), 1);
-    barrier_init(mine.empty(), (EVERY_LANE_ARRIVES ? 128 : 4) * CONSUMERS * CLUSTER);
-    for (int consumer = 0; consumer < CONSUMERS; ++consumer) barrier_init(mine.written(consumer), 128);
-    barrier_publish_init();
-  }
+  ring.set_up_barriers();
+#if SLOTS
+  ChunkRing chunks{{ring.base}};
+  chunks.set_up_barriers();
+#else
+  ChunkRing& chunks = ring;
+#endif
   const Steps steps(product, blockIdx.x % SPLITS);
-  const Schedule schedule(product);
+  Schedule schedule(product);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync<false>();
 
   if (spare_warp < 0) {
     if constexpr (TRADES_REGISTERS) grow_registers<232>();
     wait_for_earlier_kernels();
-    schedule.for_each_tile([&](Tile tile) { consume_tile(ring, tile, steps, product, warp / 4, threadIdx.x % 128); });
+    schedule.for_each_tile([&](Tile tile) { consume_tile(ring, chunks, tile, steps, product, warp / 4); });
     return;
   }
 
   if constexpr (TRADES_REGISTERS) shrink_registers<40>();
   if (spare_warp == 0) {
     wait_for_earlier_kernels();
-    schedule.for_each_tile([&](Tile tile) {
-      load_operands(ring, tile, steps, product, maps);
-      if constexpr (SPLITS == 1) load_chunks(ring, tile, maps);
-    });
+    for (bool has_more = true; has_more;) {
+      const Tile tile = schedule.tile();
+      has_more = schedule.advance();
+      load_operands(ring, tile, has_more ? Lookahead(schedule) : Lookahead(), steps, product, maps);
+      if constexpr (SPLITS == 1 && !SLOTS) load_chunks(chunks, tile, maps);
+    }
     let_next_kernel_start();
 
     // An arrival at a block that has exited is a fault, and a relaxed cluster barrier can overtake one.
@@ -369,14 +372,18 @@ extern "C" __global__ void
     // These need not wait for the kernel before.
     if (is_elected()) prefetch_map(maps.x);
     if (!DENSE && lane < TILE_BLOCKS)
-      prefetch_bytes(product.blocks(schedule.first.block + lane) + u64(steps.first) * BLOCK_BYTES,
+      prefetch_bytes(product.blocks(schedule.tile().block + lane) + u64(steps.first) * BLOCK_BYTES,
                      min(steps.count, 8) * BLOCK_BYTES);
+    if constexpr (SLOTS > 0) {
+      wait_for_earlier_kernels();
+      schedule.for_each_tile([&](Tile tile) { load_chunks(chunks, tile, maps); });
+    }
   } else if (SPLITS == 1 && spare_warp <= CONSUMERS) {
     if (is_elected()) prefetch_map(maps.y);
     u32 parities = 0;
     schedule.for_each_tile([&](Tile tile) {
-      ring.stage = (ring.stage + steps.count) % STAGES;
-      store_chunks(ring, parities, tile, maps.y, spare_warp - 1, lane);
+      if constexpr (!SLOTS) ring.stage = (ring.stage + steps.count) % STAGES;
+      store_chunks(chunks, parities, tile, maps.y, spare_warp - 1, lane);
     });
   }
   // The reduction's two barriers, so that the loads are ordered before the sums that take their place.

@@ -10,6 +10,7 @@ from sparse_compile.kernels.launch import NO_MAP, Gpu, Kernel, Launch, tensor_ma
 from sparse_compile.kernels.product import STEP_BYTES, Form, Product, ceil_div
 
 _SHARED_BYTES = 227 * 1024
+_SLOT_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Sm90Tiling:
     cluster_n: int = 1
     splits: int = 1
     most_stages: int = 16
+    slots: int = 0
 
     @property
     def tile_n(self) -> int:
@@ -41,22 +43,38 @@ class Sm90Tiling:
     def _stage_bytes(self, form: Form) -> int:
         return ceil_div(STEP_BYTES * self.tile_m + form.block_bytes * self.tile_n // 64, 1024) * 1024
 
+    @property
+    def _barrier_bytes(self) -> int:
+        return 8 * (2 + self.consumers)
+
+    def _row_bytes(self, form: Form) -> int:
+        """Of a chunk, with the row's scale."""
+        return 2 * self.tile_n + 4 * form.scaled
+
+    def _slots_bytes(self, form: Form) -> int:
+        return self.slots * (_SLOT_ROWS * self._row_bytes(form) + self._barrier_bytes)
+
     def stages(self, form: Form) -> int:
-        return min(self.most_stages, _SHARED_BYTES // (self._stage_bytes(form) + 8 * (2 + self.consumers)))
+        room = _SHARED_BYTES - self._slots_bytes(form)
+        return min(self.most_stages, room // (self._stage_bytes(form) + self._barrier_bytes))
 
     def shared_bytes(self, form: Form) -> int:
-        return self.stages(form) * (self._stage_bytes(form) + 8 * (2 + self.consumers))
+        return self.stages(form) * (self._stage_bytes(form) + self._barrier_bytes) + self._slots_bytes(form)
 
     def _chunk_rows(self, form: Form) -> int:
         if form.turned == "y":
             return 64
-        most = self._stage_bytes(form) // (2 * self.tile_n + 4 * form.scaled) // 8 * 8
+        if self.slots:
+            return _SLOT_ROWS
+        most = self._stage_bytes(form) // self._row_bytes(form) // 8 * 8
         return ceil_div(self.tile_m, 8 * ceil_div(self.tile_m, most)) * 8
 
     def fits(self, form: Form, k_bytes: int, gpu: Gpu) -> bool:
         if not gpu.is_hopper or ceil_div(k_bytes, STEP_BYTES) < self.splits:
             return False
         if form.operand is torch.int8 and self.tile_m > 32 and self.tile_m % 16:  # no such instruction
+            return False
+        if self.slots and (form.needs_hopper or self.splits > 1 or self.tile_m < _SLOT_ROWS):
             return False
         if form.turned == "x" and (self.tile_m % 64 or self.cluster_n > 1):
             return False

@@ -80,6 +80,7 @@ def test_each_card_gets_the_kernels_of_training(card):
         (Sm90Tiling(256, 2, 1, splits=2), FORMS[1], "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_m=2), FORMS[2], "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_n=2), FORMS[3], "sm_90a"),
+        (Sm90Tiling(160, 2, 2, cluster_m=2, slots=4), FORMS[2], "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_m=2), Form(INT8, FP16, dense=True), "sm_90a"),
         (Sm90Tiling(192, 2, 2, cluster_m=2), Form(FP16, FP16, turned="x"), "sm_90a"),
         (Sm90Tiling(200, 2, 2, cluster_n=2), Form(BF16, BF16, turned="y"), "sm_90a"),

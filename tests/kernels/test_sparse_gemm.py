@@ -108,19 +108,30 @@ def test_every_tiling_matches_fp32_and_repeats_exactly(form):
     )
     tilings = dict.fromkeys(
         tiling
-        for (backend, gpu), m, n in itertools.product(
-            itertools.chain(*cards), (1, 16, 64, 1000), (512, 4096, 14336)
+        for (backend, gpu), (m, k), n in itertools.product(
+            itertools.chain(*cards),
+            [(m, 4096) for m in (1, 16, 64, 1000)] + [(8000, 1024)],
+            (512, 4096, 14336),
         )
-        for tiling in heuristics.ranked(backend, form, m, n, 4096, gpu)[: 100 if backend == "sm90" else 2]
+        for tiling in heuristics.ranked(backend, form, m, n, k, gpu)[: 100 if backend == "sm90" else 2]
     )
     build_ahead((tiling, form) for tiling in tilings)
     rng = random.Random(0)
-    shapes = [(1, 3, 5), (257, 64, 513), (7001, 520, 2056)]  # the last takes several waves
+    shapes = [(1, 3, 5), (257, 64, 513), (7001, 520, 2056), (2100, 200, 9001)]  # in waves, and bands
     for m, k, n in shapes + [[rng.randint(1, 1200) for _ in "mkn"] for _ in range(5)]:
         operands = Operands(form, m, k, n)
         for tiling in tilings:
             if tiling.fits(form, k * form.operand.itemsize, gpu_of(0)):
                 operands.check(tiling)
+
+
+@pytest.mark.parametrize("form", [Form(FP16, FP16), Form(INT8, BF16)], ids=["16-bit", "8-bit"])
+@pytest.mark.parametrize("m", [3, 300, 30000])
+def test_no_bias_is_a_bias_of_zeros(form, m):
+    x, packed, bias, *others = Operands(form, m, 200, 777).arguments
+    backend = "sm90" if gpu_of(0).is_hopper else "sm80"
+    without, zeros = (sparse_gemm(backend, x, packed, given, *others) for given in (None, bias * 0))
+    assert torch.equal(without, zeros)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -152,7 +163,14 @@ def test_a_kernel_that_starts_early_waits_for_the_one_before(rows):
     assert torch.equal(y, expected)
 
 
-@pytest.mark.parametrize("tiling", [Sm90Tiling(200, 2, 2, cluster_n=2), Sm90Tiling(192, 2, 2, cluster_m=2)])
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Sm90Tiling(200, 2, 2, cluster_n=2),
+        Sm90Tiling(192, 2, 2, cluster_m=2),
+        Sm90Tiling(160, 2, 2, cluster_m=2, slots=4),
+    ],
+)
 def test_paired_blocks_survive_thousands_of_launches(tiling):
     """A block that exits before its neighbour's last arrival faults, about once in a thousand launches."""
     if not gpu_of(0).is_hopper:
@@ -208,6 +226,7 @@ def awkward_tilings(form, tool):
         sm90(64, 2, 1, splits=2),
         sm90(200, 2, 2, cluster_n=2),
         sm90(176, 2, 2, cluster_m=2),
+        sm90(160, 2, 2, cluster_m=2, slots=4),
         sm90(128, 2, 1),
     ]
     return [tiling for tiling in tilings if tiling.fits(form, 1024, gpu_of(0))]
