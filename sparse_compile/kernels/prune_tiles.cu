@@ -14,27 +14,33 @@ struct Pruning {
   char *packed, *transposed;  // with MASK, the first is bytes [rows, columns], both padded to 64
 };
 
-// The six ways to keep two of four.
-DEVICE constexpr int first_of(int way) { return (way > 2) + (way > 4); }
-DEVICE constexpr int second_of(int way) { return way < 3 ? way + 1 : way == 3 ? 2 : 3; }
+// The six pairs among four columns. Pairs i and 5 - i have none in common.
+DEVICE constexpr int first_of(int pair) { return (pair > 2) + (pair > 4); }
+DEVICE constexpr int second_of(int pair) { return pair < 3 ? pair + 1 : pair == 3 ? 2 : 3; }
 
-// How many a way keeps of each column, as digits in base 3.
-DEVICE constexpr int power_of_3(int n) { return n == 0 ? 1 : n == 1 ? 3 : n == 2 ? 9 : 27; }
-DEVICE constexpr int counts_of(int way) { return power_of_3(first_of(way)) + power_of_3(second_of(way)); }
+// The best ways in which two rows can share columns out, so that each column goes to just one of them.
+struct Shares {
+  u32 of_pair[6], of_all = 0;
 
-// The best of the 90 patterns, with bit 4r + c for row r and column c. Each half of the tile finds its best for every
-// count of the columns, and the halves that complete each other meet.
-DEVICE u32 best_pattern(const u32 (&keys)[4][4]) {
-  u32 halves[2][81] = {}, best = 0;
+  DEVICE Shares(const u32 (&upper)[4], const u32 (&lower)[4]) {
 #pragma unroll
-  for (int i = 0; i < 2 * 36; ++i) {
-    const int half = i / 36, a = i / 6 % 6, b = i % 6;
-    const u32 *upper = keys[2 * half], *lower = keys[2 * half + 1];
-    u32& leader = halves[half][counts_of(a) + counts_of(b)];
-    leader = max(leader, (upper[first_of(a)] + upper[second_of(a)]) + (lower[first_of(b)] + lower[second_of(b)]));
+    for (int i = 0; i < 6; ++i)
+      of_pair[i] = max(upper[first_of(i)] + lower[second_of(i)], upper[second_of(i)] + lower[first_of(i)]);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) of_all = max(of_all, of_pair[i] + of_pair[5 - i]);
   }
+};
+
+// The best of the 90 patterns, with bit 4r + c for row r and column c. A column is either kept by both rows of one
+// half of the tile, or once in each half. None, two or all four are of the second kind.
+DEVICE u32 best_pattern(const u32 (&keys)[4][4]) {
+  u32 whole[2][4];
 #pragma unroll
-  for (int counts = 0; counts < 81; ++counts) best = max(best, halves[0][counts] + halves[1][80 - counts]);
+  for (int i = 0; i < 8; ++i) whole[i / 4][i % 4] = keys[i / 4 * 2][i % 4] + keys[i / 4 * 2 + 1][i % 4];
+  const Shares top(keys[0], keys[1]), bottom(keys[2], keys[3]), halves(whole[0], whole[1]);
+  u32 best = max(halves.of_all, top.of_all + bottom.of_all);
+#pragma unroll
+  for (int i = 0; i < 6; ++i) best = max(best, top.of_pair[i] + bottom.of_pair[i] + halves.of_pair[5 - i]);
   return best & 0xffff;
 }
 
