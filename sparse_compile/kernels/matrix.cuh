@@ -10,33 +10,38 @@ using Input = u16;
 
 DEVICE float value_of(Input bits) { return WIDE ? __uint_as_float(bits) : widen(bits); }
 
-using Patch = float[8][8];
+union Eight {
+  uint4 words[1 + WIDE];
+  Input inputs[8];
+};
 
-// A matrix that each thread reads as one patch. Rows start on 16 bytes, and have padding up to the next 16.
+// A matrix that each thread reads in patches of ROWS x 8. Rows start on 16 bytes, and have padding up to the next 16.
 struct Matrix {
   const char* data;
   u64 stride;  // in bytes
   int rows, columns;
 
-  // What lies outside is zero.
-  DEVICE void load(Patch& patch, int row, int column) const {
+  // Starts the loads. Only `to_floats` waits for them.
+  template <int ROWS>
+  DEVICE void fetch(Eight (&lines)[ROWS], int row, int column) const {
     const char* corner = data + row * stride + u64(column) * sizeof(Input);
-    union {
-      uint4 words[1 + WIDE];
-      Input inputs[8];
-    } lines[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < ROWS; ++i) {
 #pragma unroll
       for (int j = 0; j <= WIDE; ++j) {
         const bool is_inside = row + i < rows && column + 4 * j < columns;
         lines[i].words[j] = is_inside ? ((const uint4*)(corner + i * stride))[j] : uint4{};
       }
     }
+  }
+
+  // What lies outside is zero.
+  template <int ROWS>
+  DEVICE void to_floats(float (&patch)[ROWS][8], const Eight (&lines)[ROWS], int column) const {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) patch[i / 8][i % 8] = value_of(lines[i / 8].inputs[i % 8]);
+    for (int i = 0; i < ROWS * 8; ++i) patch[i / 8][i % 8] = value_of(lines[i / 8].inputs[i % 8]);
     if (column + 8 <= columns) return;
 #pragma unroll
-    for (int i = 0; i < 64; ++i) patch[i / 8][i % 8] = column + i % 8 < columns ? patch[i / 8][i % 8] : 0;
+    for (int i = 0; i < ROWS * 8; ++i) patch[i / 8][i % 8] = column + i % 8 < columns ? patch[i / 8][i % 8] : 0;
   }
 };

@@ -55,10 +55,10 @@ struct Tile {
   u32 kept, lines[4][2];  // a line is four elements
   bool is_finite;
 
-  DEVICE void prune(const Patch& patch, int row, int column) {
+  DEVICE void prune(const float (&patch)[4][8], int column) {
     float largest = 0;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) largest = max_keeping_nan(largest, fabsf(patch[row + i / 4][column + i % 4]));
+    for (int i = 0; i < 16; ++i) largest = max_keeping_nan(largest, fabsf(patch[i / 4][column + i % 4]));
     const u32 exponent = __float_as_uint(largest) >> 23;
     const float scale = __uint_as_float(265 - max(exponent, 11u) << 23);  // takes the largest to under 4096
     is_finite = exponent < 255;
@@ -66,13 +66,13 @@ struct Tile {
     u32 keys[4][4];
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float size = fabsf(patch[row + i / 4][column + i % 4]);
+      const float size = fabsf(patch[i / 4][column + i % 4]);
       keys[i / 4][i % 4] = (__float_as_uint(__fmaf_ru(size, scale, 0x1p23f)) << 16) + (1u << i);
     }
     kept = best_pattern(keys);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float* pair = &patch[row + i / 2][column + i % 2 * 2];
+      const float* pair = &patch[i / 2][column + i % 2 * 2];
       lines[i / 2][i % 2] = is_finite ? narrow_pair(pair[0], pair[1]) : 0x7fff7fff;  // NaN in either type
     }
   }
@@ -133,28 +133,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, 8) NAME(const __grid_const
   const int row = block_row * 64 + down * 8, column = block_column * 64 + across * 8;
   const u32 recipes = recipe_of(threadIdx.x % 16);
 
+  __shared__ Block blocks[2];
+  Eight lines[4];
+  Tile upper[2], lower[2] = {};
   wait_for_earlier_kernels();
-  Patch patch;
-  pruning.matrix.load(patch, row, column);
-  Tile tiles[2][2];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) tiles[i / 2][i % 2].prune(patch, i / 2 * 4, i % 2 * 4);
-  let_next_kernel_start();
+  pruning.matrix.fetch(lines, row, column);
 
-  if constexpr (MASK) {
+  // A weight is often a single wave of blocks, so its loads overlap the search only if each thread sees to that.
+#pragma unroll 1
+  for (int line = 0; line < 8; line += 4) {
+    float patch[4][8];
+    pruning.matrix.to_floats(patch, lines, column);
+    if (line == 0) pruning.matrix.fetch(lines, row + 4, column);
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      *(uint2*)(pruning.packed + u64(row + i) * blocks_across * 64 + column) = {mask_bytes(tiles[i / 4][0], i % 4),
-                                                                                mask_bytes(tiles[i / 4][1], i % 4)};
-  } else {
-    __shared__ Block blocks[2];
+    for (int i = 0; i < 2; ++i) upper[i] = lower[i], lower[i].prune(patch, 4 * i);
+    if constexpr (MASK) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      blocks[0].put(tiles[i][0], tiles[i][1], down, across, 4 * i, recipes);
-      blocks[1].put(tiles[0][i].transposed(), tiles[1][i].transposed(), across, down, 4 * i, recipes);
+      for (int i = 0; i < 4; ++i)
+        *(uint2*)(pruning.packed + u64(row + line + i) * blocks_across * 64 + column) = {mask_bytes(lower[0], i),
+                                                                                         mask_bytes(lower[1], i)};
+    } else {
+      blocks[0].put(lower[0], lower[1], down, across, line, recipes);
     }
-    __syncthreads();
-    blocks[0].store(pruning.packed + u64(blockIdx.x) * BLOCK_BYTES);
-    blocks[1].store(pruning.transposed + (u64(block_column) * blocks_down + block_row) * BLOCK_BYTES);
   }
+  let_next_kernel_start();
+  if constexpr (MASK) return;
+
+#pragma unroll
+  for (int i = 0; i < 2; ++i) blocks[1].put(upper[i].transposed(), lower[i].transposed(), across, down, 4 * i, recipes);
+  __syncthreads();
+  blocks[0].store(pruning.packed + u64(blockIdx.x) * BLOCK_BYTES);
+  blocks[1].store(pruning.transposed + (u64(block_column) * blocks_down + block_row) * BLOCK_BYTES);
 }

@@ -14,11 +14,6 @@ struct Rows {
   int m, k;
 };
 
-union Eight {
-  uint4 words[1 + WIDE];
-  Input inputs[8];
-};
-
 DEVICE Eight load_eight(const Input* row, int column, int k) {
   Eight eight;
   if (column + 8 <= k) {

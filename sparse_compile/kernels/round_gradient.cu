@@ -54,8 +54,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) NAME(const __grid_const
   __shared__ float weights[2][EDGE], factors[2][EDGE];  // of each row, and of each column
   const float my_weight = crossing.q && is_inside ? crossing.weights[my_line] : 0;
   const float scale = PASS ? mine.scale_of(my_line) : 1;
-  Patch patch;
-  matrix.load(patch, top + 8 * down, left + 8 * across);
+  Eight lines[8];
+  float patch[8][8];
+  matrix.fetch(lines, top + 8 * down, left + 8 * across);
+  matrix.to_floats(patch, lines, left + 8 * across);
   let_next_kernel_start();
   weights[has_column][threadIdx.x % EDGE] = my_weight;
   if constexpr (PASS) factors[has_column][threadIdx.x % EDGE] = 1 / scale;
