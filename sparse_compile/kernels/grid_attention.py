@@ -40,8 +40,8 @@ def blocking_for(grid: Grid, device: torch.device) -> Blocking:
     if grid.D > 64 or not cards.is_hopper(device):
         return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 1), Blocks(64, 32, 4, 2))
     if grid.H * grid.W > 512:
-        return Blocking(Blocks(128, 64, 8, 3, 128), Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3))
-    return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2))
+        return Blocking(Blocks(64, 64, 4, 3, 168), Blocks(64, 64, 4, 3), Blocks(64, 32, 4, 3))
+    return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2, 168))
 
 
 @triton.jit
