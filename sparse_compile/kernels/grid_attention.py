@@ -4,9 +4,9 @@
     terms [batch, tokens, HEADS, 2, P], from `position_terms`: of each query, for each row and each column
 
 The tensor cores add the terms, as a product with each key's row and column in one-hot form. Where a block of
-keys is just one row of the grid, which is ROWWISE, the columns' terms start the sum instead, and the row's
-shifts the softmax. The backward pass has one kernel for the queries and one for the keys, so that nothing is
-added atomically and results repeat.
+keys is just one row of the grid, which is ROWWISE, the columns' terms start the sum instead, and in a program
+of queries the row's shifts the softmax. The backward pass has one kernel for the queries and one for the
+keys, so that nothing is added atomically and results repeat.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ def blocking_for(grid: Grid, device: torch.device) -> Blocking:
     if grid.D > 64 or not cards.is_hopper(device):
         return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 1), Blocks(64, 32, 4, 2))
     if grid.H * grid.W > 512:
-        return Blocking(Blocks(64, 64, 4, 3, 168), Blocks(64, 64, 4, 3), Blocks(64, 32, 4, 3))
+        return Blocking(Blocks(64, 64, 4, 3, 168), Blocks(64, 64, 4, 3), Blocks(64, 64, 4, 3, 168))
     return Blocking(Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2, 168))
 
 
@@ -185,7 +185,7 @@ def grid_attention_queries(qkv, terms, hot, out, logs, d_outs, d_qkv, d_terms, e
 @triton.jit
 def _to_keys(d_k, d_v, k, v, hot_rows, hot_columns, qkv, row_terms, column_terms, d_outs, logs, expectations,
              factor, start, COUNT: tl.constexpr, S: tl.constexpr, HEADS: tl.constexpr,
-             C: tl.constexpr):  # fmt: skip
+             C: tl.constexpr, ROWWISE: tl.constexpr):  # fmt: skip
     """Everything is transposed here: keys by queries. S is None where these queries all exist."""
     D: tl.constexpr = k.shape[1]
     P: tl.constexpr = hot_columns.shape[1]
@@ -194,8 +194,9 @@ def _to_keys(d_k, d_v, k, v, hot_rows, hot_columns, qkv, row_terms, column_terms
     q, d_out = load_rows(qkv, rows, 3 * HEADS * C, S, C, D), load_rows(d_outs, rows, HEADS * C, S, C, D)
     inside = tl.full((COUNT,), True, tl.int1) if S is None else rows < S
     log, expected = tl.load(logs + rows, inside, 0), tl.load(expectations + rows, inside, 0)
-    scores = tl.dot(hot_rows, tl.trans(load_rows(row_terms, rows, HEADS * 2 * P, S, ROWS, ROWS)))
-    scores = tl.dot(hot_columns, tl.trans(load_rows(column_terms, rows, HEADS * 2 * P, S, P, P)), scores)
+    by_column = tl.trans(load_rows(column_terms, rows, HEADS * 2 * P, S, P, P))
+    scores = by_column.to(tl.float32) if ROWWISE else tl.dot(hot_columns, by_column)
+    scores = tl.dot(hot_rows, tl.trans(load_rows(row_terms, rows, HEADS * 2 * P, S, ROWS, ROWS)), scores)
     weights = tl.exp2(tl.dot(k, tl.trans(q), scores) * factor - log[None, :])
     d_v = tl.dot(weights.to(k.dtype), d_out, d_v)
     d_scores = weights * (tl.dot(v, tl.trans(d_out)) - expected[None, :])
@@ -225,10 +226,10 @@ def grid_attention_keys(qkv, terms, logs, d_outs, d_qkv, expectations, factor, s
     d_k, d_v = tl.zeros((OWN, D), tl.float32), tl.zeros((OWN, D), tl.float32)
     for start in range(0, WHOLE, STEP):
         d_k, d_v = _to_keys(d_k, d_v, k, v, hot_rows, hot_columns, qkv, row_terms, column_terms, d_outs, logs,
-                            expectations, factor, start, STEP, None, HEADS, C)  # fmt: skip
+                            expectations, factor, start, STEP, None, HEADS, C, ROWWISE)  # fmt: skip
     if LAST:
         d_k, d_v = _to_keys(d_k, d_v, k, v, hot_rows, hot_columns, qkv, row_terms, column_terms, d_outs, logs,
-                            expectations, factor, WHOLE, LAST, S, HEADS, C)  # fmt: skip
+                            expectations, factor, WHOLE, LAST, S, HEADS, C, ROWWISE)  # fmt: skip
     store_rows(d_qkv + HEADS * C, keys, 3 * HEADS * C, S, C, d_k * scale)
     store_rows(d_qkv + 2 * HEADS * C, keys, 3 * HEADS * C, S, C, d_v)
 
