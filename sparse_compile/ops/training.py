@@ -43,8 +43,10 @@ class PrunedWeightProducts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Gradients:
         x, transposed = ctx.saved_tensors
+        # First, so that Inductor writes `grad` out once. For an op that it does not know, it makes a copy.
+        grad_weight = None if x is None else grad.t() @ x
         grad_x = None if transposed is None else linear24(grad, transposed, None, ctx.inputs, ctx.backend)
-        return grad_x, None if x is None else grad.t() @ x, _bias_gradient(ctx, grad), None
+        return grad_x, grad_weight, _bias_gradient(ctx, grad), None
 
 
 class PrunedInputProducts(torch.autograd.Function):
@@ -63,10 +65,11 @@ class PrunedInputProducts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Gradients:
         transposed, cast = ctx.saved_tensors
+        grad_x = None if cast is None else grad @ cast  # the dense product first, as above
         grad_weight = (
             None if transposed is None else turned_by_packed(grad, transposed, ctx.inputs, ctx.backend)
         )
-        return None if cast is None else grad @ cast, grad_weight, _bias_gradient(ctx, grad), None
+        return grad_x, grad_weight, _bias_gradient(ctx, grad), None
 
 
 def _rounded(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
