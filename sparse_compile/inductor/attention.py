@@ -17,38 +17,28 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from sparse_compile.inductor.traced import SUMS, example, graphs_of, is_call, works_in_place
 from sparse_compile.ops.attention import grid_attention, obstacle
 from sparse_compile.ops.backends import NotAcceleratedWarning
 
 _RESHAPES: set[Any] = {"view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous"}
 _RESHAPES |= {"view_as", "reshape_as", torch.reshape, torch.flatten, torch.unsqueeze}
 _REORDERINGS = {"permute", "transpose", operator.getitem, torch.permute, torch.transpose}
-_SUMS = {"add", operator.add, torch.add}
-_IN_PLACE = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow}
-_IN_PLACE |= {operator.ifloordiv, operator.imod, operator.imatmul}
 _ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
 def _same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return statically_known_true(sym_eq(tuple(sizes), tuple(others)))
 
 
-def _is_call(node: Any, targets: set[Any]) -> bool:
-    return isinstance(node, fx.Node) and node.op.startswith("call_") and node.target in targets
-
-
 def _only_reshapes(node: fx.Node) -> bool:
-    source = _example(node.args[0]) if node.args else None
+    source = example(node.args[0]) if node.args else None
     if not isinstance(source, torch.Tensor):
         return False
-    if _is_call(node, {operator.getitem}):
+    if is_call(node, {operator.getitem}):
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         return all(part is None or part is ... or part == slice(None) for part in index)
-    return _is_call(node, _RESHAPES) and _example(node).dtype == source.dtype
+    return is_call(node, _RESHAPES) and example(node).dtype == source.dtype
 
 
 def _origin(node: Any) -> Any:
@@ -61,7 +51,7 @@ def _origin(node: Any) -> Any:
 def _table(term: Any, q: fx.Node, grid: Sequence[Any], axis: str) -> fx.Node | None:
     """The table of a term that is the product of q with one for this axis, "h" or "w"."""
     product = _origin(term)
-    if not _is_call(product, {torch.einsum}) or len(product.args) != 3:
+    if not is_call(product, {torch.einsum}) or len(product.args) != 3:
         return None
     equation, queries, table = product.args
     letters = equation.replace(" ", "")
@@ -70,9 +60,9 @@ def _table(term: Any, q: fx.Node, grid: Sequence[Any], axis: str) -> fx.Node | N
     )
     if renamed != f"bhwc,{axis}kc->bhwk" or _origin(queries) is not _origin(q):
         return None
-    side, size = grid["hw".index(axis)], _example(q).shape[-1]
-    fits = _same(_example(queries).shape[1:], (*grid, size)) and _same(
-        _example(table).shape, (side, side, size)
+    side, size = grid["hw".index(axis)], example(q).shape[-1]
+    fits = _same(example(queries).shape[1:], (*grid, size)) and _same(
+        example(table).shape, (side, side, size)
     )
     return table if fits else None
 
@@ -81,9 +71,7 @@ def _may_be_written(node: fx.Node, first: fx.Node) -> bool:
     """Whether anything works in place between `first` and `node`, such as `bias += mask`."""
     between = first
     while (between := between.next) is not node:
-        name = str(getattr(between.target, "__name__", between.target))
-        is_named_so = between.op.startswith("call_") and name.endswith("_")
-        if is_named_so or between.target in _IN_PLACE or {"out", "inplace"} & between.kwargs.keys():
+        if works_in_place(between):
             return True
     return False
 
@@ -91,14 +79,14 @@ def _may_be_written(node: fx.Node, first: fx.Node) -> bool:
 def _common_source(qkv: Sequence[fx.Node]) -> fx.Node | None:
     """The tensor [3, batch, heads, tokens, C] that they were cut from, before a reshape copied it."""
     parts = [_origin(node) for node in qkv]
-    if not all(_is_call(part, {operator.getitem}) and part.args[1] == i for i, part in enumerate(parts)):
+    if not all(is_call(part, {operator.getitem}) and part.args[1] == i for i, part in enumerate(parts)):
         return None
-    (whole, *others), wanted = {part.args[0] for part in parts}, (3, *_example(qkv[0]).shape)
-    if _is_call(whole, {"unbind", torch.unbind}) and (*whole.args[1:], *whole.kwargs.values()) in [(), (0,)]:
+    (whole, *others), wanted = {part.args[0] for part in parts}, (3, *example(qkv[0]).shape)
+    if is_call(whole, {"unbind", torch.unbind}) and (*whole.args[1:], *whole.kwargs.values()) in [(), (0,)]:
         whole = whole.args[0]
-    if others or not isinstance(_example(whole), torch.Tensor) or not _same(_example(whole).shape[:1], (3,)):
+    if others or not isinstance(example(whole), torch.Tensor) or not _same(example(whole).shape[:1], (3,)):
         return None
-    while not _same(_example(whole).shape, wanted):
+    while not _same(example(whole).shape, wanted):
         if not _only_reshapes(whole):
             return None
         whole = whole.args[0]
@@ -118,20 +106,20 @@ def _match(node: fx.Node) -> _Match | None:
         {"attn_mask": None} | dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
     )
     q, k, v, bias = (given[name] for name in _ARGUMENTS[:4])
-    if bias is None or given.get("dropout_p") or given.get("is_causal") or _example(q).ndim != 4:
+    if bias is None or given.get("dropout_p") or given.get("is_causal") or example(q).ndim != 4:
         return None
-    shape, total = _example(q).shape, _origin(bias)
+    shape, total = example(q).shape, _origin(bias)
     scale = int(shape[-1]) ** -0.5 if given.get("scale") is None else given["scale"]
-    is_square = all(_same(_example(x).shape, shape) for x in (k, v))
-    is_square &= _same(_example(bias).shape, (*shape[:3], shape[2])) and _example(bias).is_floating_point()
-    if not (is_square and _is_call(total, _SUMS) and len(total.all_input_nodes) == len(total.args) == 2):
+    is_square = all(_same(example(x).shape, shape) for x in (k, v))
+    is_square &= _same(example(bias).shape, (*shape[:3], shape[2])) and example(bias).is_floating_point()
+    if not (is_square and is_call(total, SUMS) and len(total.all_input_nodes) == len(total.args) == 2):
         return None
-    if total.kwargs or not isinstance(scale, int | float) or scale <= 0 or _example(total).ndim < 3:
+    if total.kwargs or not isinstance(scale, int | float) or scale <= 0 or example(total).ndim < 3:
         return None
 
-    *queries, height, width = _example(total).shape
+    *queries, height, width = example(total).shape
     for by_row, by_column in total.args, total.args[::-1]:
-        shapes = (getattr(_example(term), "shape", ()) for term in (by_row, by_column))
+        shapes = (getattr(example(term), "shape", ()) for term in (by_row, by_column))
         if all(map(_same, shapes, [(*queries, height, 1), (*queries, 1, width)])):
             rows, columns = (
                 _table(by_row, q, (height, width), "h"),
@@ -146,7 +134,7 @@ def _match(node: fx.Node) -> _Match | None:
 def _allow_other_strides(node: fx.Node) -> None:
     """The new result has its tokens outermost, which spares SAM a copy, but may not fit a `view`."""
     for user in node.users:
-        if _only_reshapes(user) or _is_call(user, _REORDERINGS):
+        if _only_reshapes(user) or is_call(user, _REORDERINGS):
             if user.target in ("view", "view_as"):
                 user.target = str(user.target).replace("view", "reshape")
             _allow_other_strides(user)
@@ -154,7 +142,7 @@ def _allow_other_strides(node: fx.Node) -> None:
 
 def _erase_unused(node: fx.Node) -> None:
     """Inductor would drop the bias too, but only after tracing it."""
-    is_pure = _only_reshapes(node) or _is_call(node, {*_SUMS, torch.einsum, F.scaled_dot_product_attention})
+    is_pure = _only_reshapes(node) or is_call(node, {*SUMS, torch.einsum, F.scaled_dot_product_attention})
     if is_pure and not node.users and not node._erased:
         sources = node.all_input_nodes
         node.graph.erase_node(node)
@@ -163,8 +151,8 @@ def _erase_unused(node: fx.Node) -> None:
 
 
 def _replace(node: fx.Node, match: _Match) -> None:
-    graph, result = node.graph, _example(node)
-    side = max(_example(match.rows).shape[0], _example(match.columns).shape[0])
+    graph, result = node.graph, example(node)
+    side = max(example(match.rows).shape[0], example(match.columns).shape[0])
     if cause := obstacle(result.device, result.dtype, side, result.shape[-1]):
         message = f"attention with relative positions is folded into torch's attention, because {cause}"
         warnings.warn(message, NotAcceleratedWarning, stacklevel=1)
@@ -182,10 +170,8 @@ def _replace(node: fx.Node, match: _Match) -> None:
 
 
 def fuse_relative_attention(module: fx.GraphModule) -> None:
-    for part in module.modules():  # a checkpointed region is a graph of its own
-        if isinstance(part, fx.GraphModule):
-            calls = part.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
-            for node in calls:
-                if match := _match(node):
-                    _replace(node, match)
-                    part.recompile()
+    for part in graphs_of(module):
+        for node in part.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+            if match := _match(node):
+                _replace(node, match)
+                part.recompile()

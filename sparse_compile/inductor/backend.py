@@ -13,7 +13,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
-from sparse_compile.inductor import attention, fusion, sharing
+from sparse_compile.inductor import attention, fusion, sharing, streams
 from sparse_compile.inductor.calls import products
 
 # Later, Inductor drops the rounding of an activation whose result is widened, which then cannot be fused.
@@ -74,6 +74,7 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         attention.fuse_relative_attention(module)
+        streams.straighten_streams(module)
         settings = torch._TorchCompileInductorWrapper(mode, options, None).config
         own = settings.get(_HOOK, getattr(config, _HOOK)) or []
         settings[_HOOK] = SparsePass(own if isinstance(own, list | tuple) else [own])
