@@ -4,6 +4,8 @@ A vision transformer's tokens are a transposed view of a convolution's result, a
 its first operand. So the whole stream is stored feature by feature: every norm reads it across, every
 gradient is copied before its products, and no kernel can add the residual. This pass turns the stream once,
 where it begins. Whatever reads it, other than its own sums and norms, gets the layout that it had.
+
+It has been timed only in training, so a stream that needs no gradient stays as it is.
 """
 
 import torch
@@ -22,7 +24,8 @@ def _is_turned_sum(node: fx.Node) -> bool:
     value = example(node)
     if not (is_call(node, SUMS) and type(value) is FakeTensor and value.layout is torch.strided):
         return False
-    return value.ndim > 1 and statically_known_true(value.stride(-1) > 1) and value._version == 0
+    is_turned = value.ndim > 1 and statically_known_true(value.stride(-1) > 1)
+    return is_turned and value.requires_grad and value._version == 0
 
 
 def _as_it_was(node: fx.Node) -> fx.Node:

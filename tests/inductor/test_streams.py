@@ -54,7 +54,7 @@ def results(model, run, x):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_the_norms_get_whole_tokens_and_all_else_is_as_it_was(mode):
+def test_in_training_the_norms_get_whole_tokens_and_all_else_is_as_it_was(mode):
     model = Encoder()
     compiled, seen = rewritten(model)
     for shape in (2, 3, 8, 6), (3, 3, 4, 10), (1, 3, 2, 6):  # from the second on, sizes are dynamic
@@ -63,23 +63,20 @@ def test_the_norms_get_whole_tokens_and_all_else_is_as_it_was(mode):
             actual, expected = results(model, compiled, x), results(model, model, x)
         torch.testing.assert_close(actual, expected)
         assert [y.squeeze().stride() for y in actual[:3]] == [y.squeeze().stride() for y in expected[:3]]
-    assert seen == [True] * 9
+    assert seen == [mode is torch.enable_grad] * 9
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_stream_that_is_written_to_is_left_alone(mode):
+def test_a_stream_that_is_written_to_is_left_alone():
     model, x = Encoder(writes=True), torch.randn(2, 3, 8, 6)
     compiled, seen = rewritten(model)
-    with mode():
-        torch.testing.assert_close(results(model, compiled, x), results(model, model, x))
+    torch.testing.assert_close(results(model, compiled, x), results(model, model, x))
     assert seen == [False] * 3
 
 
 def test_under_the_back_end_a_product_then_adds_the_residual():
     torch.compiler.reset()
     model, x = Encoder().bfloat16(), torch.randn(2, 3, 8, 6).bfloat16()
-    sparsify_(model, prune=True, backend="reference")
-    with torch.no_grad():
-        y, (code,) = run_and_get_code(torch.compile(model, backend="sparse_compile"), x)
-        torch.testing.assert_close(y, model(x), atol=0.1, rtol=0.02)
+    sparsify_(model, training=True, backend="reference")
+    y, (code,) = run_and_get_code(torch.compile(model, backend="sparse_compile"), x)
+    torch.testing.assert_close(y, model(x), atol=0.1, rtol=0.02)
     assert code.count("= torch.ops.sparse_compile.fused24.") == 2  # the last sum is no norm's
