@@ -21,7 +21,7 @@ from ._common import (
 from ._sam_models import ENCODERS, VITS, make_encoder
 
 SHAPES = ["vit-b", "vit-l", "vit-h"]
-# What our back end gains in attention, apart from sparsity. Without compiling, it would be `dense` again.
+# What our back end gains apart from sparsity, mostly in attention. Uncompiled, it would be `dense` again.
 FUSED = Variant("dense-fused-attention", needs="sparse_compile.ops.attention", cuda_only=True)
 FIRST_LOOK = {"shape": "vit-b", "batch": 1, "encoder": "transformers"}
 
