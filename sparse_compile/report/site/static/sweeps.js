@@ -1,13 +1,10 @@
 "use strict";
 
-const TIED = "same";
+// The marks that tell a variant's lines apart, where they are so few.
+const MARKS = [{ suffix: "", size: 8 }, { suffix: "-open", size: 9 }, { suffix: "-open", size: 15 }];
 
-const axesOf = (one) => [...one.dimensions, ...one.parameters];
-const valueOf = (row, name) => axesOf(row.case).find(([axisName]) => axisName === name)?.[1] ?? "";
-const isNumber = (text) => text !== "" && Number.isFinite(Number(text));
 const tflops = (row) => (row.flops && row.time ? row.flops / row.time / 1e12 : null);
 const intensity = (row) => (row.flops && row.bytes ? row.flops / row.bytes : null);
-const fullest = (rows, read) => best([...groupBy(rows, read)], ([, members]) => members.filter((row) => row.time).length)[0];
 
 // The ideal rate is the baseline's, times the ideal speed-up.
 const SWEPT = [
@@ -24,47 +21,54 @@ function roofShare(row) {
   return peak && tflops(row) && intensity(row) ? (1e12 * tflops(row)) / Math.min(peak, ceilings.bandwidth * intensity(row)) : null;
 }
 
-/** Narrows the rows by every axis but the swept one. Returns them with the axes that still tell lines apart. */
-function chooseSlice(all) {
-  const names = unique(all.flatMap((row) => axesOf(row.case).map(([name]) => name)));
-  const values = (name, rows = all) => unique(rows.map((row) => valueOf(row, name)));
-  const numeric = names.filter((name) => values(name).every(isNumber));
-  const longestLine = (name) => {
-    const lines = groupBy(all, (row) => JSON.stringify(names.map((other) => other !== name && valueOf(row, other))));
-    return extent([...lines.values()].map((rows) => values(name, rows).length))[1];
-  };
-  const x = view.choose("x", "Against", names, { usual: best(numeric, longestLine) });
-  let rows = all;
-  const free = [];
-  for (const name of names.filter((other) => other !== x)) {
-    const options = values(name, rows).sort(collator.compare);
-    if (!numeric.includes(name)) {
-      rows = view.narrow(rows, `p.${name}`, name, (row) => valueOf(row, name), { usual: fullest(rows, (row) => valueOf(row, name)), order: options });
-      continue;
-    }
-    const tied = rows.filter((row) => valueOf(row, name) === valueOf(row, x));
-    const value = view.choose(`p.${name}`, name, values(x, tied).length > 1 ? [[TIED, `= ${x}`], ...options] : options, { all: "any" });
-    if (value === ALL) free.push(name);
-    else rows = value === TIED ? tied : rows.filter((row) => valueOf(row, name) === value);
-  }
-  return { rows, x, free, isNumeric: numeric.includes(x) };
-}
-
 const rowTitle = (row) => axesOf(row.case).map((pair) => pair.join(" ")).join(", ");
 const variantStyle = (row, { variants }) => lineStyle(variants.indexOf(row.case.variant));
+const position = (row, { x, isNumeric }) => (isNumeric ? Number : plain)(valueOf(row, x));
+const lineTitle = (row, { free }) => free.map((name) => `${name} ${valueOf(row, name)}`).join(", ");
 
-/** One trace a variant. A null ends each of its lines. */
+/** The titles of the lines that have a mark each, the same on every machine. */
+function markedLines(sweep) {
+  const titles = unique(sweep.rows.map((row) => lineTitle(row, sweep))).sort(collator.compare);
+  return titles.length > 1 && titles.length <= MARKS.length ? titles : [];
+}
+
+/** A null ends each line. */
+function pointsOf(rows, sweep) {
+  return groupsAlong(rows, sweep.free).flatMap((line) => [...line.sort((a, b) => position(a, sweep) - position(b, sweep)), null]);
+}
+
 function sweepTrace(rows, read, sweep, describe) {
-  const position = (row) => (sweep.isNumeric ? Number(valueOf(row, sweep.x)) : plain(valueOf(row, sweep.x)));
-  const lines = groupBy(rows, (row) => JSON.stringify(sweep.free.map((name) => valueOf(row, name))));
-  const points = [...lines.values()].flatMap((line) => [...line.sort((a, b) => position(a) - position(b)), null]);
+  const points = pointsOf(rows, sweep);
   return {
-    x: points.map((row) => row && position(row)),
+    x: points.map((row) => row && position(row, sweep)),
     y: points.map((row) => row && read(row)),
     hovertext: points.map((row) => row && hoverLines(describe(row), rowTitle(row))),
     customdata: points.map((row) => row && [row.snapshot, row.case.key]),
   };
 }
+
+function variantTrace(name, rows, figure, sweep) {
+  const style = variantStyle(rows[0], sweep);
+  const marks = pointsOf(rows, sweep).map((row) => (row && MARKS[sweep.marked.indexOf(lineTitle(row, sweep))]) ?? MARKS[0]);
+  return {
+    ...style,
+    ...sweepTrace(rows, figure.value, sweep, (row) => `${name}: ${figure.value(row) ? figure.format(figure.value(row)) : ""}`),
+    marker: { ...style.marker, symbol: marks.map(({ suffix }) => style.marker.symbol + suffix), size: marks.map(({ size }) => size), opacity: 1, line: { color: style.marker.color, width: 1.25 } },
+    name: plain(name),
+    meta: "line",
+  };
+}
+
+/** Entries of the legend alone. */
+const markKeys = ({ marked }) => marked.map((title, number) => ({
+  type: "scatter",
+  mode: "markers",
+  x: [null],
+  y: [null],
+  marker: { color: colour("text"), symbol: `circle${MARKS[number].suffix}`, size: MARKS[number].size },
+  name: plain(title),
+  meta: "key",
+}));
 
 function sweepAxis({ rows, x, isNumeric }) {
   if (!isNumeric) return axis(x, { type: "category" });
@@ -98,12 +102,7 @@ function sweepChart(rows, figure, sweep) {
   const isDrawn = (row) => !(figure.isRatio && row.case.variant === row.case.baseline);
   if (!rows.some((row) => isDrawn(row) && figure.value(row))) return null;
   const variants = [...groupBy(rows.filter(isDrawn), (row) => row.case.variant)];
-  const lines = variants.filter(([, members]) => members.some(figure.value)).map(([name, members]) => ({
-    ...variantStyle(members[0], sweep),
-    ...sweepTrace(members, figure.value, sweep, (row) => `${name}: ${figure.value(row) ? figure.format(figure.value(row)) : ""}`),
-    name: plain(name),
-    meta: "line",
-  }));
+  const lines = variants.filter(([, members]) => members.some(figure.value)).map(([name, members]) => variantTrace(name, members, figure, sweep));
 
   const ideals = sharedIdeals(variants, figure);
   const idealLines = ideals.map(({ names, rows: stating }) => ({
@@ -138,7 +137,7 @@ function sweepChart(rows, figure, sweep) {
     layout.shapes = [{ type: "line", layer: "between", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("text"), width: 1 } }];
   }
   const title = figure.isRatio ? `${figure.title} over ${rows[0].case.baseline}` : figure.title;
-  return chart(figure.name, title, present([lines, idealLines, faults]), layout, openRecord);
+  return chart(figure.name, title, present([lines, idealLines, faults, markKeys(sweep)]), layout, openRecord);
 }
 
 function roofTraces(ceilings, rows, [left, right]) {
@@ -255,6 +254,7 @@ view.start(async () => {
   const hosts = machineOptions([...machines.keys()]).map(([name]) => chooseHost(name, machines.get(name)));
   const variants = unique(catalog.cases.filter((one) => one.suite === ofSuite[0].case.suite).sort(byVariant).map((one) => one.variant));
   const sweep = { ...slice, rows: hosts.flatMap((host) => host.rows), variants };
+  sweep.marked = markedLines(sweep);
 
   const charts = [];
   const panels = hosts.map(({ machine, rows, controls, about }) => {
@@ -265,6 +265,7 @@ view.start(async () => {
       el("h2", {}, machineTitle(machine)), el("p.help", {}, about), el("form", {}, controls),
       own.map((one, number) => one?.node ?? (lacking[number] && el("p.help", {}, lacking[number]))));
   });
+  fill("following", slice.following.length > 0 && `With ${slice.x}, these change too: ${slice.following.join(", ")}.`);
   fill("masks", maskGallery(sweep.rows));
   fill("points", el("h2", {}, "Points"), pointTable(sweep.rows));
   await fillWithCharts("machines", panels, charts);
