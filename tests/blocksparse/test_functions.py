@@ -7,6 +7,7 @@ from sparse_compile import NotAcceleratedWarning, blocksparse
 from sparse_compile.ops.blocksparse.attention import block_attention
 from sparse_compile.ops.blocksparse.products import block_sddmm, block_spmm
 from sparse_compile.ops.blocksparse.softmax import block_softmax
+from sparse_compile.ops.blocksparse.weights import block_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sparse_compile.NotAcceleratedWarning")
 
@@ -88,6 +89,18 @@ def test_autocast_chooses_the_dtype_and_the_reference_says_that_it_runs(device):
     torch.testing.assert_close(actual, expected.half(), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.parametrize("trained", range(3))
+def test_attention_gives_one_operand_its_gradient_while_the_others_are_frozen(device, trained):
+    layout, inputs = blocksparse.causal(128, 64).to(device), tokens(device, size=136)
+    frozen = [x if number == trained else x.detach() for number, x in enumerate(inputs)]
+    alone, together = (
+        torch.autograd.grad(blocksparse.attention(*operands, layout), inputs[trained], inputs[0])[0]
+        for operands in (frozen, inputs)
+    )
+    assert alone.any()
+    assert torch.equal(alone, together)
+
+
 def test_the_products_have_second_derivatives():
     layout, (q, k, v) = blocksparse.causal(40, 32), torch.randn(3, 1, 1, 40, 2, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(
@@ -103,6 +116,7 @@ def test_opcheck(device):
     torch.library.opcheck(block_sddmm, (q, k, *index, 0.5))
     torch.library.opcheck(block_spmm, (scores, v, *index, 0.5, True))
     torch.library.opcheck(block_softmax, (scores, *index, False))
+    torch.library.opcheck(block_weights, (q, k, *index, 0.5, True))
     torch.library.opcheck(block_attention, (q, k, v, *index, 0.5, False))
 
 

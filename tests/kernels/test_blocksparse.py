@@ -120,12 +120,22 @@ def test_the_reference_is_right_for_any_sizes():
     check_padding_is_ignored(uneven(32, 70, 45), torch.float32)
 
 
+def check_large_heads_hold_their_scores_once(layout):
+    q, k, v = operands(layout, 136, FP16, batch=1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        blocksparse.attention(q, k, v, layout)
+    allocated = [event.self_cpu_memory_usage for event in profile.events() if "empty" in event.name]
+    assert allocated.count(blocksparse.sddmm(q, k, layout).nbytes) == 1
+
+
 def interpreted():
     warnings.simplefilter("error", NotAcceleratedWarning)
     check(uneven(32, 70, 45), 24, FP16, is_causal=True)
     check(uneven(32, 64, 96, heads=1), 136, FP16)
+    check(uneven(32, 40, 300, heads=1), 136, FP16, is_causal=True)
     check(uneven(128, 128, 256, heads=1), 5, FP16)
     check_padding_is_ignored(uneven(32, 40, 33), FP16)
+    check_large_heads_hold_their_scores_once(blocksparse.causal(64, 32))
     print("checked")
 
 
@@ -184,6 +194,17 @@ def test_the_kernels_are_right_for_any_sizes(block, size, is_causal):
     for _ in range(8):
         layout = uneven(block, rng.randrange(1, 900, 2), rng.randint(2, 900), rng.randint(1, 2))
         check(layout.cuda(), size, BF16, is_causal)
+
+
+@pytest.mark.gpu
+def test_attention_with_large_heads_holds_little_but_its_result_and_the_kept_blocks():
+    layout = blocksparse.causal(2048, 64).cuda()
+    q, k, v = operands(layout, 256, FP16)
+    kept = blocksparse.sddmm(q, k, layout).nbytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = blocksparse.attention(q, k, v, layout)
+    assert torch.cuda.max_memory_allocated() - before <= 1.1 * (kept + out.nbytes)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,7 @@
-"""The softmax over each query's kept scores, and its gradient. Each reads its strip twice, then from L2."""
+"""The softmax over each query's kept scores, and its gradient. Each reads its strip twice, then from L2.
+
+The weights may be the scores themselves: a program stores only what it has just loaded for the last time.
+"""
 
 import torch
 import triton

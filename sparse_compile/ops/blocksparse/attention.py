@@ -1,4 +1,4 @@
-"""Whole attention on a layout: in one kernel where a head fits in registers, and otherwise in three ops."""
+"""Whole attention on a layout: in one kernel where a head fits in registers, and otherwise in three."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sparse_compile.ops.blocksparse.index import Index, obstacle
-from sparse_compile.ops.blocksparse.products import block_sddmm, block_spmm
-from sparse_compile.ops.blocksparse.softmax import block_softmax
+from sparse_compile.ops.blocksparse.products import block_spmm
+from sparse_compile.ops.blocksparse.weights import block_weights
 
 _LARGEST_HEAD = 128
 
@@ -36,8 +36,7 @@ def _block_attention(
     _check(q, k, v, Index(table, *sizes))
     if _fits_flash(q, k, v, scale):
         return block_flash(q, k, v, table, sizes, scale, causal)[0]
-    weights = block_softmax(block_sddmm(q, k, table, sizes, scale), table, sizes, causal)
-    return block_spmm(weights, v, table, sizes, 1.0, False)
+    return block_spmm(block_weights(q, k, table, sizes, scale, causal), v, table, sizes, 1.0, False)
 
 
 def _empty_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ def _reference_spmm(scores: Tensor, x: Tensor, index: Index, scale: float, trans
         return sums.view(*x.shape[:2], -1, x.shape[3]) * scale
 
 
-def _empty_scores(a: Tensor, b: Tensor, table: Tensor, sizes: list[int], scale: float) -> Tensor:
+def empty_scores(a: Tensor, b: Tensor, table: Tensor, sizes: list[int], scale: float) -> Tensor:
     index = Index(table, *sizes)
     index.check_tokens("q", a, index.queries, a)
     index.check_tokens("k", b, index.keys, a)
@@ -64,7 +64,7 @@ def _empty_scores(a: Tensor, b: Tensor, table: Tensor, sizes: list[int], scale: 
 @torch.library.custom_op("sparse_compile::block_sddmm", mutates_args=())
 def block_sddmm(a: Tensor, b: Tensor, table: Tensor, sizes: list[int], scale: float) -> Tensor:
     """scale * a @ b.mT, at the kept blocks."""
-    scores, index = _empty_scores(a, b, table, sizes, scale), Index(table, *sizes)
+    scores, index = empty_scores(a, b, table, sizes, scale), Index(table, *sizes)
     if not (scores.numel() and a.numel()):
         return scores.zero_()
     if obstacle(a):
@@ -127,7 +127,7 @@ def _spmm_gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return d_scores, d_x, None, None, None, None
 
 
-block_sddmm.register_fake(_empty_scores)
+block_sddmm.register_fake(empty_scores)
 block_sddmm.register_autograd(_sddmm_gradients, setup_context=_save)
 block_spmm.register_fake(_empty_tokens)
 block_spmm.register_autograd(_spmm_gradients, setup_context=_save)

@@ -24,9 +24,8 @@ def _empty_weights(scores: Tensor, table: Tensor, sizes: list[int], causal: bool
     return scores.new_empty(scores.shape)
 
 
-@torch.library.custom_op("sparse_compile::block_softmax", mutates_args=())
-def block_softmax(scores: Tensor, table: Tensor, sizes: list[int], causal: bool) -> Tensor:
-    weights, index = _empty_weights(scores, table, sizes, causal), Index(table, *sizes)
+def fill_softmax(weights: Tensor, scores: Tensor, index: Index, causal: bool) -> Tensor:
+    """`weights` is contiguous, and may be the scores themselves."""
     if not weights.numel():
         return weights
     if obstacle(scores):
@@ -42,12 +41,17 @@ def block_softmax(scores: Tensor, table: Tensor, sizes: list[int], causal: bool)
     return weights
 
 
+@torch.library.custom_op("sparse_compile::block_softmax", mutates_args=())
+def block_softmax(scores: Tensor, table: Tensor, sizes: list[int], causal: bool) -> Tensor:
+    return fill_softmax(_empty_weights(scores, table, sizes, causal), scores, Index(table, *sizes), causal)
+
+
 def _empty_gradient(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: list[int]) -> Tensor:
     return weights.new_empty(weights.shape)
 
 
 @torch.library.custom_op("sparse_compile::block_softmax_backward", mutates_args=())
-def _block_softmax_backward(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: list[int]) -> Tensor:
+def block_softmax_backward(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: list[int]) -> Tensor:
     d_scores, index = _empty_gradient(weights, d_weights, table, sizes), Index(table, *sizes)
     if not weights.numel():
         return d_scores
@@ -71,9 +75,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradients(ctx: Any, d_weights: Tensor) -> tuple[Tensor | None, ...]:
     weights, table = ctx.saved_tensors
-    return _block_softmax_backward(weights, d_weights, table, ctx.sizes), None, None, None
+    return block_softmax_backward(weights, d_weights, table, ctx.sizes), None, None, None
 
 
 block_softmax.register_fake(_empty_weights)
 block_softmax.register_autograd(_gradients, setup_context=_save)
-_block_softmax_backward.register_fake(_empty_gradient)
+block_softmax_backward.register_fake(_empty_gradient)
