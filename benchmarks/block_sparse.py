@@ -102,17 +102,17 @@ class Sddmm(_BlockSparse):
         if variant == "torch-bsr":
             pattern, sampled = peers.bsr(problem.blocks, pattern), require(f"{_TRITON_OPS}:sampled_addmm")
         elif variant == "torch-csr-fp32":
-            pattern = peers.csr(problem.mask(), pattern)
+            pattern, sampled = peers.csr(problem.mask(), pattern), torch.sparse.sampled_addmm
+
+        def in_pattern(q: Tensor, k: Tensor) -> Tensor:
+            """Without `out`, torch would first copy the pattern's values."""
+            return sampled(pattern, q, k.mT, beta=0, out=pattern).values()
 
         ways: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
             "dense": lambda q, k: q @ k.mT,
             OURS.name: functools.partial(sparse_compile.blocksparse.sddmm, layout=problem.layout),
-            "torch-bsr": lambda q, k: sampled(pattern, q.flatten(1, 2), k.flatten(1, 2).mT, beta=0).values(),
-            "torch-csr-fp32": lambda q, k: (
-                torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), k.flatten(0, 2).T, beta=0)
-                .values()
-                .view(len(q), -1)
-            ),
+            "torch-bsr": lambda q, k: in_pattern(q.flatten(1, 2), k.flatten(1, 2)),
+            "torch-csr-fp32": lambda q, k: in_pattern(q.flatten(0, 2), k.flatten(0, 2)).view(len(q), -1),
         }
         return problem.workload(ways[variant], (q, k), 1, reference=expected)
 
