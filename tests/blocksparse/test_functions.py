@@ -7,7 +7,7 @@ from sparse_compile import NotAcceleratedWarning, blocksparse
 from sparse_compile.ops.blocksparse.attention import block_attention
 from sparse_compile.ops.blocksparse.products import block_sddmm, block_spmm
 from sparse_compile.ops.blocksparse.softmax import block_softmax
-from sparse_compile.ops.blocksparse.weights import block_weights
+from sparse_compile.ops.blocksparse.steps import block_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::sparse_compile.NotAcceleratedWarning")
 
@@ -116,7 +116,7 @@ def test_opcheck(device):
     torch.library.opcheck(block_sddmm, (q, k, *index, 0.5))
     torch.library.opcheck(block_spmm, (scores, v, *index, 0.5, True))
     torch.library.opcheck(block_softmax, (scores, *index, False))
-    torch.library.opcheck(block_weights, (q, k, *index, 0.5, True))
+    torch.library.opcheck(block_steps, (q, k, v, *index, 0.5, True))
     torch.library.opcheck(block_attention, (q, k, v, *index, 0.5, False))
 
 

@@ -4,12 +4,14 @@ import functools
 import random
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from sparse_compile import NotAcceleratedWarning, blocksparse
 from sparse_compile.blocksparse import BlockLayout
+from sparse_compile.kernels import cards
 
 pytestmark = pytest.mark.filterwarnings("ignore::sparse_compile.NotAcceleratedWarning")
 
@@ -89,6 +91,18 @@ def check(layout, size, dtype, is_causal=False, repeats=False):
             assert (one - other).norm() <= max(limit, 1e-3 * (layout.keys == 1)), (name, number, layout, size)
         if repeats:
             assert all(map(torch.equal, actual, with_gradients(function, inputs))), name
+        if name == "attention" and size > 128:  # without gradients, it may be another kernel
+            assert (function(*inputs) - expected[0]).norm() <= TOLERANCE[dtype] * expected[0].norm()
+
+
+def check_any_strides(layout, size):
+    """Keys that all heads share, values off 16 bytes, and any stride where there is one number."""
+    q, k, v = operands(layout, size + 1, FP16, batch=1)
+    q, k, v = q[..., 1:].contiguous(), k[:, :1, :, 1:].contiguous().expand(1, 2, -1, -1), v[..., 1:]
+    inputs = q.as_strided(q.shape, (3, *q.stride()[1:])), k, v
+    attention = functools.partial(blocksparse.attention, layout=layout)
+    plain = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    assert all(map(torch.equal, with_gradients(attention, inputs), with_gradients(attention, plain)))
 
 
 def check_padding_is_ignored(layout, dtype):
@@ -136,34 +150,40 @@ def interpreted():
     check(uneven(128, 128, 256, heads=1), 5, FP16)
     check_padding_is_ignored(uneven(32, 40, 33), FP16)
     check_large_heads_hold_their_scores_once(blocksparse.causal(64, 32))
+
+    cards.is_hopper = lambda device: True
+    check(uneven(64, 70, 130), 12, FP16, is_causal=True)
+    check(uneven(64, 100, 128, heads=1), 136, FP16)
+    check(uneven(32, 40, 70, heads=1), 264, FP16)
+    check_padding_is_ignored(uneven(32, 40, 33), FP16)
+    check_any_strides(uneven(32, 32, 64), 16)
     print("checked")
 
 
 def compiled(capability):
     """The most shared memory is needed by the largest head that each kernel holds whole."""
-    block, length, size = {80: (32, 70, 24), 86: (64, 128, 128), 89: (256, 256, 512), 90: (64, 128, 128)}[
-        capability
-    ]
-    for function, _, inputs in steps(uneven(block, length, length), size, FP16, capability == 80).values():
-        with_gradients(function, inputs)
+    shapes = {80: [(32, 70, 24)], 86: [(64, 128, 128)], 89: [(256, 256, 512)]}
+    for block, length, size in shapes.get(capability, [(128, 128, 128), (64, 128, 256), (128, 128, 512)]):
+        for function, _, inputs in steps(uneven(block, length, length), size, FP16, length == 70).values():
+            with_gradients(function, inputs)
+            function(*inputs)
 
 
 def gathered(capability):
-    from sparse_compile.kernels.blocksparse import attention
-
     if capability == 90:
-        attention.tiles_for = lambda *_: attention.Tiles(*[attention.Tile(32, 64, 4, 3)] * 3)
         layout = uneven(32, 70, 45)
-        blocksparse.attention(*operands(layout, 40, FP16), layout, is_causal=True)
+        blocksparse.softmax(torch.zeros(1, layout.kept, 32, 32, dtype=FP16), layout, is_causal=True)
 
 
 def test_a_step_over_several_blocks_compares_every_key_with_its_own_query(without_gpu, tmp_path, monkeypatch):
     """The interpreter cannot show it if the compiler takes one comparison for several."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     without_gpu(gathered)
-    (code,) = tmp_path.rglob("block_sparse_attention.llir")
+    (code,) = tmp_path.rglob("block_sparse_softmax.llir")
     hiding = re.findall(r"select (?:<(\d+) x )?i1>? (\S+), .*(?:0xFFF0000000000000|-inf)", code.read_text())
-    assert sum(int(lanes or 1) for lanes, _ in set(hiding)) >= 32 * 64 / (4 * 32)  # the scores of one thread
+    assert sum(int(lanes or 1) for lanes, _ in set(hiding)) >= 2 * 16 * 256 / (
+        4 * 32
+    )  # a thread's scores, twice
 
 
 def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
@@ -173,11 +193,12 @@ def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
 def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory(without_gpu):
     built = without_gpu(compiled).split()
     assert built.count("block_sparse_attention_keys") == 3
-    assert built.count("block_sparse_softmax_backward") == 5
+    assert built.count("block_sparse_softmax_backward") == 9
+    assert "block_sparse_sddmm_deep" in built
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128, 512])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("block", [32, 64, 128, 256])
 def test_the_kernels_are_right_for_every_mask(block, size):
     for make in MASKS.values():
@@ -187,7 +208,17 @@ def test_the_kernels_are_right_for_every_mask(block, size):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("block", "size", "is_causal"),
-    [(32, 40, True), (32, 64, True), (32, 100, False), (64, 7, False), (128, 72, True), (256, 200, True)],
+    [
+        (32, 40, True),
+        (32, 100, False),
+        (32, 300, True),
+        (64, 7, False),
+        (64, 136, True),
+        (64, 520, False),
+        (128, 64, True),
+        (128, 72, True),
+        (256, 200, True),
+    ],
 )
 def test_the_kernels_are_right_for_any_sizes(block, size, is_causal):
     rng = random.Random(0)
@@ -197,14 +228,32 @@ def test_the_kernels_are_right_for_any_sizes(block, size, is_causal):
 
 
 @pytest.mark.gpu
-def test_attention_with_large_heads_holds_little_but_its_result_and_the_kept_blocks():
+@pytest.mark.parametrize("trains", [False, True])
+def test_attention_with_large_heads_holds_little_but_its_operands_and_the_kept_blocks(trains):
     layout = blocksparse.causal(2048, 64).cuda()
-    q, k, v = operands(layout, 256, FP16)
+    q, k, v = (x.requires_grad_(trains) for x in operands(layout, 264, FP16, batch=16))
     kept = blocksparse.sddmm(q, k, layout).nbytes
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_allocated() - 3 * q.nbytes
     out = blocksparse.attention(q, k, v, layout)
-    assert torch.cuda.max_memory_allocated() - before <= 1.1 * (kept + out.nbytes)
+    if trains:
+        torch.autograd.grad(out, (q, k, v), out)
+    assert torch.cuda.max_memory_allocated() - before <= 1.1 * (kept + (7 if trains else 4) * q.nbytes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 512])
+def test_the_kernels_take_any_strides(size):
+    check_any_strides(uneven(64, 192, 256).cuda(), size)
+
+
+@pytest.mark.gpu
+def test_the_kernels_run_in_a_thread_that_has_not_used_the_gpu():
+    layout = blocksparse.causal(128, 64).cuda()
+    inputs = *operands(layout, 64, FP16), layout
+    expected = blocksparse.attention(*inputs).cpu()
+    with ThreadPoolExecutor() as pool:
+        assert torch.equal(pool.submit(blocksparse.attention, *inputs).result().cpu(), expected)
 
 
 @pytest.mark.gpu
@@ -214,7 +263,9 @@ def test_the_kernels_ignore_the_padding():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("batch", "density", "size"), [(36, 0.95, 64), (530, 0.02, 128)], ids=["scores", "tokens"]
+    ("batch", "density", "size"),
+    [(36, 0.95, 64), (530, 0.02, 128), (130, 0.26, 512)],
+    ids=["scores", "tokens", "both"],
 )
 def test_tensors_past_2_to_the_31_elements(batch, density, size):
     """The last of the batch lies beyond that, and must come out as it does alone."""

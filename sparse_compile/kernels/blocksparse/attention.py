@@ -1,4 +1,4 @@
-"""Flash attention over the kept blocks, for heads of up to 128.
+"""Flash attention over the kept blocks, for heads of up to 128, and on Hopper 256.
 
 `logs` [batch, heads, queries] has the base-2 logarithm of each softmax's sum, or infinity where it is empty.
 The backward pass has one kernel along rows and one along columns, so that results repeat.
@@ -15,15 +15,13 @@ from sparse_compile.kernels.blocksparse.lines import (
     Lines,
     Tile,
     find_line,
+    find_step,
     hide,
     kernel,
     launch,
-    load_tokens,
     padded,
-    store_tokens,
-    strided,
-    tokens_at,
 )
+from sparse_compile.kernels.blocksparse.operands import aligned, load, store, tiled
 
 
 class Tiles(NamedTuple):
@@ -32,32 +30,43 @@ class Tiles(NamedTuple):
     keys: Tile
 
 
+# By the largest head and block that each is for. A block of 256 has the tiles of 128.
+_HOPPER = {
+    (64, 32): Tiles(Tile(32, 32, 1, 3), Tile(32, 32, 1, 3), Tile(32, 32, 2, 3)),
+    (64, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 5)),
+    (64, 128): Tiles(Tile(64, 128, 4, 3), Tile(128, 64, 8, 5), Tile(64, 64, 4, 5)),
+    (128, 32): Tiles(Tile(32, 32, 2, 3), Tile(32, 32, 2, 3), Tile(32, 32, 2, 3)),
+    (128, 64): Tiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    (128, 128): Tiles(Tile(128, 128, 8, 5), Tile(128, 64, 8, 5), Tile(64, 64, 4, 3)),
+    (256, 32): Tiles(Tile(32, 32, 2, 3), Tile(32, 32, 2, 3), Tile(32, 32, 4, 3)),
+    (256, 64): Tiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 3), Tile(64, 64, 8, 3)),
+    (256, 128): Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 8, 3)),
+}
+
+
 def tiles_for(block: int, size: int, device: torch.device) -> Tiles:
+    if cards.is_hopper(device):
+        return _HOPPER[max(padded(size), 64), min(block, 128)]
     warps = 2 if block == 32 else 4
-    if not cards.is_hopper(device):  # fits any card's shared memory
-        return Tiles(Tile(64, 64, warps, 2), Tile(64, 32, warps, 2), Tile(64, 32, warps, 2))
-    return Tiles(Tile(64, 64, warps, 3), Tile(64, 64, warps, 3), Tile(64, 64 if size <= 64 else 32, warps, 3))
+    return Tiles(*(Tile(64, step, warps, 2).within(block) for step in (64, 32, 32)))  # these fit any card
 
 
 @kernel
-def block_sparse_attention(starts, others, places, layouts, length, other_length, heads, q, k, v, out, logs,
-                           factor, SIZE: tl.constexpr, DEPTH: tl.constexpr, CAUSAL: tl.constexpr,
-                           BLOCK: tl.constexpr, RAGGED: tl.constexpr, OWN: tl.constexpr,
-                           STEP: tl.constexpr):  # fmt: skip
-    CUT: tl.constexpr = RAGGED or STEP > BLOCK
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    queries = load_tokens(q, pair, heads, own, length, RAGGED, SIZE, DEPTH)
+def block_sparse_attention(starts, others, places, layouts, length, other_length, heads, q, out, k, v, logs,
+                           factor, CAUSAL: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
+                           OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    head, own = (pair // heads, pair % heads), row + tl.arange(0, OWN)
+    queries = load(q, head, row)
 
     # The largest exponent starts finite, so that a step with all its keys hidden adds zeros.
-    mixed, total = tl.zeros((OWN, DEPTH), tl.float32), tl.zeros((OWN,), tl.float32)
+    mixed, total = tl.zeros(queries.shape, tl.float32), tl.zeros((OWN,), tl.float32)
     top = tl.full((OWN,), -3e38, tl.float32)
-    for step in range(tl.cdiv(count * BLOCK, STEP)):
-        tokens = tokens_at(others + first, count, step, other_length, BLOCK, STEP)
-        keys = load_tokens(k, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        values = load_tokens(v, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        scores = hide(
-            tl.dot(queries, tl.trans(keys)), own[:, None], tokens[None, :], other_length, CUT, CAUSAL
-        )
+    for step in range(count * (BLOCK // STEP)):
+        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
+        scores = tl.dot(queries, tl.trans(keys))
+        scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
@@ -65,90 +74,91 @@ def block_sparse_attention(starts, others, places, layouts, length, other_length
 
     is_empty = total == 0
     total = tl.where(is_empty, 1, total)
-    store_tokens(out, pair, own, length, mixed * (1 / total)[:, None], SIZE, DEPTH)
-    tl.store(logs + pair * length + own, tl.where(is_empty, float("inf"), top + tl.log2(total)), own < length)
+    store(out, mixed * (1 / total)[:, None], head, row)
+    log = tl.where(is_empty, float("inf"), top + tl.log2(total))
+    tl.store(logs + pair.to(tl.int64) * length + own, log, own < length)
 
 
 @kernel
-def block_sparse_attention_queries(starts, others, places, layouts, length, other_length, heads, q, k, v,
-                                   d_out, logs, expectations, factor, scale, out, d_q, SIZE: tl.constexpr,
-                                   DEPTH: tl.constexpr, CAUSAL: tl.constexpr, BLOCK: tl.constexpr,
-                                   RAGGED: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
+def block_sparse_attention_queries(starts, others, places, layouts, length, other_length, heads, q, out,
+                                   d_out, d_q, k, v, logs, expectations, factor, scale, CAUSAL: tl.constexpr,
+                                   BLOCK: tl.constexpr, RAGGED: tl.constexpr, OWN: tl.constexpr,
+                                   STEP: tl.constexpr):  # fmt: skip
     """Also leaves each query's expected gradient of a weight, for the keys' kernel."""
-    CUT: tl.constexpr = RAGGED or STEP > BLOCK
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    queries = load_tokens(q, pair, heads, own, length, RAGGED, SIZE, DEPTH)
-    changes = load_tokens(d_out, pair, heads, own, length, RAGGED, SIZE, DEPTH)
-    expected = tl.sum(
-        load_tokens(out, pair, heads, own, length, RAGGED, SIZE, DEPTH).to(tl.float32) * changes, 1
-    )
-    tl.store(expectations + pair * length + own, expected, own < length)
-    log = tl.load(logs + pair * length + own, own < length, 0)
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    head, own = (pair // heads, pair % heads), row + tl.arange(0, OWN)
+    queries, changes = load(q, head, row), load(d_out, head, row)
+    expected = tl.sum(load(out, head, row).to(tl.float32) * changes, 1)
+    tl.store(expectations + pair.to(tl.int64) * length + own, expected, own < length)
+    log = tl.load(logs + pair.to(tl.int64) * length + own, own < length, 0)
 
-    sums = tl.zeros((OWN, DEPTH), tl.float32)
-    for step in range(tl.cdiv(count * BLOCK, STEP)):
-        tokens = tokens_at(others + first, count, step, other_length, BLOCK, STEP)
-        keys = load_tokens(k, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        values = load_tokens(v, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        scores = hide(
-            tl.dot(queries, tl.trans(keys)), own[:, None], tokens[None, :], other_length, CUT, CAUSAL
-        )
-        d_weights = tl.dot(changes, tl.trans(values))
+    sums = tl.zeros(queries.shape, tl.float32)
+    for step in range(count * (BLOCK // STEP)):
+        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
+        scores, d_weights = tl.dot(queries, tl.trans(keys)), tl.dot(changes, tl.trans(values))
+        scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
         d_scores = tl.exp2(scores * factor - log[:, None]) * (d_weights - expected[:, None])
         sums = tl.dot(d_scores.to(keys.dtype), keys, sums)
-    store_tokens(d_q, pair, own, length, sums * scale, SIZE, DEPTH)
+    store(d_q, sums * scale, head, row)
 
 
 @kernel
-def block_sparse_attention_keys(starts, others, places, layouts, length, other_length, heads, q, k, v, d_out,
-                                logs, expectations, factor, scale, d_k, d_v, SIZE: tl.constexpr,
-                                DEPTH: tl.constexpr, CAUSAL: tl.constexpr, BLOCK: tl.constexpr,
-                                RAGGED: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
+def block_sparse_attention_keys(starts, others, places, layouts, length, other_length, heads, k, v, d_k, d_v,
+                                q, d_out, logs, expectations, factor, scale, CAUSAL: tl.constexpr,
+                                BLOCK: tl.constexpr, RAGGED: tl.constexpr, OWN: tl.constexpr,
+                                STEP: tl.constexpr):  # fmt: skip
     """Everything is transposed here: keys by queries."""
-    CUT: tl.constexpr = RAGGED or STEP > BLOCK
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    keys = load_tokens(k, pair, heads, own, length, RAGGED, SIZE, DEPTH)
-    values = load_tokens(v, pair, heads, own, length, RAGGED, SIZE, DEPTH)
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    head, own = (pair // heads, pair % heads), row + tl.arange(0, OWN)
+    keys, values = load(k, head, row), load(v, head, row)
+    if not RAGGED:  # then these lie on 16 bytes, and are loaded four at a time
+        other_length = other_length // BLOCK * BLOCK
+    logs += pair.to(tl.int64) * other_length
+    expectations += pair.to(tl.int64) * other_length
 
-    key_sums, value_sums = tl.zeros((OWN, DEPTH), tl.float32), tl.zeros((OWN, DEPTH), tl.float32)
-    for step in range(tl.cdiv(count * BLOCK, STEP)):
-        tokens = tokens_at(others + first, count, step, other_length, BLOCK, STEP)
-        queries = load_tokens(q, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        changes = load_tokens(d_out, pair, heads, tokens, other_length, CUT, SIZE, DEPTH)
-        inside = tokens < other_length if CUT else tl.full((STEP,), True, tl.int1)
-        log = tl.load(logs + pair * other_length + tokens, inside, 0)
-        expected = tl.load(expectations + pair * other_length + tokens, inside, 0)
-        scores = hide(tl.dot(keys, tl.trans(queries)), tokens[None, :], own[:, None], length, False, CAUSAL)
+    key_sums, value_sums = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
+    for step in range(count * (BLOCK // STEP)):
+        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        queries, changes, tokens = load(q, head, token), load(d_out, head, token), token + tl.arange(0, STEP)
+        inside = tokens < other_length if RAGGED else tl.full((STEP,), True, tl.int1)
+        log, expected = tl.load(logs + tokens, inside, 0), tl.load(expectations + tokens, inside, 0)
+        scores, d_weights = tl.dot(keys, tl.trans(queries)), tl.dot(values, tl.trans(changes))
+        scores = hide(scores, tokens[None, :], own[:, None], length, False, CAUSAL)
         weights = tl.exp2(scores * factor - log[None, :])
         value_sums = tl.dot(weights.to(keys.dtype), changes, value_sums)
-        d_scores = weights * (tl.dot(values, tl.trans(changes)) - expected[None, :])
-        key_sums = tl.dot(d_scores.to(keys.dtype), queries, key_sums)
-    store_tokens(d_k, pair, own, length, key_sums * scale, SIZE, DEPTH)
-    store_tokens(d_v, pair, own, length, value_sums, SIZE, DEPTH)
+        key_sums = tl.dot((weights * (d_weights - expected[None, :])).to(keys.dtype), queries, key_sums)
+    store(d_k, key_sums * scale, head, row)
+    store(d_v, value_sums, head, row)
 
 
 Tensors = tuple[torch.Tensor, ...]
 
 
+def _run(function: object, lines: Lines, tile: Tile, own: Tensors, others: Tensors, *more: object) -> None:
+    """A program has one tile of each tensor in `own`, and steps through the `others`."""
+    batch, heads, _, size = own[0].shape
+    operands = (
+        *(tiled(x, tile.own, padded(size)) for x in own),
+        *(tiled(x, tile.step, padded(size)) for x in others),
+    )
+    launch(function, lines, tile, batch * heads, heads, *operands, *more)
+
+
 def forward(rows: Lines, qkv: Tensors, scale: float, causal: bool, results: Tensors) -> None:
     """Fills the output and the logs, which are contiguous."""
-    (batch, heads, _, size), device = qkv[0].shape, qkv[0].device
-    arguments = heads, *map(strided, qkv), *results, scale / math.log(2)
-    tile, constants = tiles_for(rows.block, size, device).forward, (size, padded(size), causal)
-    launch(block_sparse_attention, rows, tile, batch * heads, *arguments, *constants)
+    (q, k, v), (out, logs) = map(aligned, qkv), results
+    tile = tiles_for(rows.block, q.shape[3], q.device).forward
+    _run(block_sparse_attention, rows, tile, (q, out), (k, v), logs, scale / math.log(2), causal)
 
 
 def backward(
     rows: Lines, columns: Lines, qkv: Tensors, scale: float, causal: bool, saved: Tensors, gradients: Tensors
 ) -> None:
     """`saved` is the output, the logs and the output's gradient. Fills the contiguous gradients."""
-    (batch, heads, _, size), (out, logs, d_out), (d_q, d_k, d_v) = qkv[0].shape, saved, gradients
-    logs = logs.contiguous()
-    shared = heads, *map(strided, (*qkv, d_out)), logs, torch.empty_like(logs), scale / math.log(2), scale
-    tiles, constants, pairs = (
-        tiles_for(rows.block, size, out.device),
-        (size, padded(size), causal),
-        batch * heads,
-    )
-    launch(block_sparse_attention_queries, rows, tiles.queries, pairs, *shared, strided(out), d_q, *constants)
-    launch(block_sparse_attention_keys, columns, tiles.keys, pairs, *shared, d_k, d_v, *constants)
+    (out, logs, d_out), (d_q, d_k, d_v) = saved, gradients
+    (q, k, v, out, d_out), logs = map(aligned, (*qkv, out, d_out)), logs.contiguous()
+    tiles = tiles_for(rows.block, q.shape[3], q.device)
+    shared = logs, torch.empty_like(logs), scale / math.log(2), scale, causal
+    _run(block_sparse_attention_queries, rows, tiles.queries, (q, out, d_out, d_q), (k, v), *shared)
+    _run(block_sparse_attention_keys, columns, tiles.keys, (k, v, d_k, d_v), (q, d_out), *shared)

@@ -1,13 +1,11 @@
 """How the kernels walk a layout.
 
 A line is a row of blocks, or a column. Its kept blocks, side by side, are a dense strip. A program has OWN
-tokens of one line in one head, and goes along the strip STEP tokens at a time: part of a block, or several.
+tokens of one line in one head, and goes along the strip STEP tokens at a time.
 
     starts [layout's heads * lines + 1]   where each line begins in the two below
     others [kept]                         each block's number on the other axis
     places [kept]                         for columns, where each block is among the scores
-
-An operand comes as its address and the strides of its batch, head and token, in eights of numbers.
 """
 
 from typing import Any, NamedTuple
@@ -21,8 +19,11 @@ class Tile(NamedTuple):
     own: int
     step: int
     warps: int
-    stages: int
+    stages: int  # a block's number is loaded before its tokens, so 3 stages have two buffers, and 5 three
     depth: int = 0  # of a head at a time, in the products
+
+    def within(self, block: int) -> "Tile":
+        return self._replace(own=min(self.own, block), step=min(self.step, block))
 
 
 class Lines(NamedTuple):
@@ -47,13 +48,6 @@ def padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
-def strided(x: torch.Tensor) -> tuple[object, ...]:
-    """Tokens that do not lie on 16 bytes are copied. Triton would load their numbers one by one."""
-    if x.stride(3) != 1 or x.data_ptr() % 16 or any(n % 8 for n in (*x.stride()[:3], x.shape[3])):
-        x = torch.nn.functional.pad(x, (0, -x.shape[3] % 8)).contiguous()
-    return x, *(stride // 8 for stride in x.stride()[:3])
-
-
 def launch(
     function: Any,
     lines: Lines,
@@ -64,14 +58,16 @@ def launch(
     **constants: object,
 ) -> None:
     """`pairs` counts the heads of the whole batch. Each tile of tokens gets `parts` programs."""
-    own, (length, other_length, block) = min(tile.own, lines.block), lines[4:]
-    function[(pairs * triton.cdiv(length, block) * (block // own) * parts,)](
+    length, other_length, block = lines[4:]
+    if lines.starts.is_cuda:  # a descriptor needs a current context, which a new thread lacks
+        torch.cuda.set_device(lines.starts.device)
+    function[(pairs * triton.cdiv(length, block) * (block // tile.own) * parts,)](
         *lines[:6],
         *arguments,
         **constants,
         BLOCK=block,
         RAGGED=bool(length % block or other_length % block),
-        OWN=own,
+        OWN=tile.own,
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -80,63 +76,38 @@ def launch(
 
 @triton.jit
 def find_line(program, starts, layouts, length, BLOCK: tl.constexpr, OWN: tl.constexpr):
-    """A program's head among all the batch's, its tokens, and its line's first block and count of them."""
+    """A program's head among all the batch's, its first token, and its line's first block and their count."""
     tiles = tl.cdiv(length, BLOCK) * (BLOCK // OWN)
     pair, tile = program // tiles, program % tiles
     starts += (pair % layouts * tiles + tile) // (BLOCK // OWN)
     first = tl.load(starts)
-    return pair.to(tl.int64), tile * OWN + tl.arange(0, OWN), first, tl.load(starts + 1) - first
+    return pair, tile * OWN, first, tl.load(starts + 1) - first
 
 
 @triton.jit
-def look_up(table, count, step, beyond, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """The table's entry for a step's block, or if it has several, for each of its tokens."""
-    if STEP <= BLOCK:
-        entries = tl.load(table + step // (BLOCK // STEP))
-    else:
-        numbers = (step * STEP + tl.arange(0, STEP)) // BLOCK
-        entries = tl.load(table + numbers, numbers < count, beyond)
-    return entries
+def find_step(others, first, step, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """For a step within one block: which block of the layout that is, where in it, and the first token."""
+    number, within = first + step // (BLOCK // STEP), step % (BLOCK // STEP) * STEP
+    return number, within, tl.load(others + number) * BLOCK + within
 
 
 @triton.jit
 def tokens_at(others, count, step, other_length, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """Past the strip's end, they are past the last token too."""
-    blocks = look_up(others, count, step, tl.cdiv(other_length, BLOCK), BLOCK, STEP)
-    firsts, within = blocks * BLOCK, (step * STEP + tl.arange(0, STEP)) % BLOCK
-    # With several blocks, Triton can take every sum for a multiple of BLOCK, and then drops comparisons.
-    return firsts + within if STEP <= BLOCK else firsts | within
+    """For a step that may have several blocks. Past the strip's end, they are past the last token too."""
+    along = step * STEP + tl.arange(0, STEP)
+    blocks = tl.load(others + along // BLOCK, along // BLOCK < count, tl.cdiv(other_length, BLOCK))
+    # With a sum here, Triton can take every token for a multiple of BLOCK, and then drops comparisons.
+    return blocks * BLOCK | along % BLOCK
 
 
 @triton.jit
 def scores_at(own, count, step, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """A step's offsets from the first block of a row, and which of them are within the strip."""
+    """Such a step's offsets from the first block of a row, and which of them are within the strip."""
     along = step * STEP + tl.arange(0, STEP)[None, :]
-    inside = along // BLOCK < count if STEP > BLOCK else tl.full((1, 1), True, tl.int1)
-    return (along // BLOCK).to(tl.int64) * (BLOCK * BLOCK) + own[
+    blocks = along // BLOCK
+    return blocks.to(tl.int64) * (BLOCK * BLOCK) + own[
         :, None
-    ] % BLOCK * BLOCK + along % BLOCK, inside
-
-
-@triton.jit
-def load_tokens(x, pair, heads, tokens, length, CUT: tl.constexpr, SIZE: tl.constexpr, DEPTH: tl.constexpr,
-                start=0):  # fmt: skip
-    """DEPTH of each one's SIZE numbers, from `start`. Only with CUT may tokens be past `length`."""
-    columns = start + tl.arange(0, DEPTH)[None, :]
-    inside = tokens[:, None] < length if CUT else tl.full((1, 1), True, tl.int1)
-    if SIZE % DEPTH:
-        inside &= columns < (SIZE + 7) // 8 * 8
-    head = x[0] + (pair // heads * x[1] + pair % heads * x[2]) * 8
-    return tl.load(head + tokens.to(tl.int64)[:, None] * x[3] * 8 + columns, inside, 0)
-
-
-@triton.jit
-def store_tokens(out, pair, tokens, length, values, SIZE: tl.constexpr, DEPTH: tl.constexpr, start=0):
-    """`out` is contiguous."""
-    columns, inside = start + tl.arange(0, DEPTH)[None, :], tokens[:, None] < length
-    if SIZE % DEPTH:
-        inside &= columns < SIZE
-    tl.store(out + (pair * length + tokens[:, None]) * SIZE + columns, values, inside)
+    ] % BLOCK * BLOCK + along % BLOCK, blocks < count
 
 
 @triton.jit

@@ -9,103 +9,115 @@ from sparse_compile.kernels.blocksparse.lines import (
     Lines,
     Tile,
     find_line,
+    find_step,
     kernel,
     launch,
-    load_tokens,
-    look_up,
     padded,
     scores_at,
-    store_tokens,
-    strided,
     tokens_at,
 )
+from sparse_compile.kernels.blocksparse.operands import aligned, gather, load, pointer, store, tiled
 
 
 def sddmm_tile(block: int, size: int, device: torch.device) -> Tile:
+    """Where its depth holds a whole head, the queries are loaded once."""
     if not cards.is_hopper(device):  # fits any card's shared memory
-        return Tile(64, 64, 4, 3, min(padded(size), 64))
-    if size > 128:
-        return Tile(128, 128, 8 if block > 64 else 4, 4, 64)
-    return Tile(64, 64, 4, 3, padded(size))
+        return Tile(64, 64, 4, 3, padded(size) if size <= 128 else 64).within(block)
+    if size > 256:
+        return Tile(min(block, 128), 128, 8 if block > 64 else 4, 4 if block == 64 else 3, 64)
+    return Tile(64, 64, 2 if block == 32 else 4, 5 if size <= 64 else 3, padded(size)).within(block)
 
 
 def spmm_tile(block: int, size: int, device: torch.device) -> Tile:
     if not cards.is_hopper(device):
-        return Tile(64, 64, 4, 3, min(padded(size), 128))
-    if size > 128:
-        return Tile(128, 64, 8 if block > 64 else 4, 3, 256)
-    return Tile(64, 64, 4, 4, padded(size))
+        return Tile(64, 64, 4, 3, min(padded(size), 128)).within(block)
+    if size <= 128:
+        return Tile(64, 64, 2 if block == 32 else 4, 5, padded(size)).within(block)
+    return Tile(128, 64, 8, 7, 256) if block > 64 else Tile(block, 32, 4, 7 if block == 64 else 5, 256)
+
+
+@triton.jit
+def _without_padding(scores, queries, keys, length, other_length, RAGGED: tl.constexpr):
+    if RAGGED:  # zero times NaN is no zero
+        scores = tl.where((queries[:, None] < length) & (keys[None, :] < other_length), scores, 0)
+    return scores
 
 
 @kernel
-def block_sparse_sddmm(starts, others, places, layouts, length, other_length, heads, kept, a, b, scores,
-                       scale, SIZE: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
-                       RAGGED: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
-    PARTS: tl.constexpr = (SIZE + DEPTH - 1) // DEPTH
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    scores += (pair // layouts * kept + first) * (BLOCK * BLOCK)
-    if PARTS == 1:
-        mine = load_tokens(a, pair, heads, own, length, RAGGED, SIZE, DEPTH)
-
-    # One loop over the steps and the parts of a head, so that a step's loads overlap the store before it.
-    sums = tl.zeros((OWN, STEP), tl.float32)
-    for turn in range(tl.cdiv(count * BLOCK, STEP) * PARTS):
-        step, start = turn // PARTS, turn % PARTS * DEPTH
-        tokens = tokens_at(others + first, count, step, other_length, BLOCK, STEP)
-        theirs = load_tokens(b, pair, heads, tokens, other_length, RAGGED or STEP > BLOCK, SIZE, DEPTH, start)
-        if PARTS == 1:
-            sums = tl.dot(mine, tl.trans(theirs))
-        else:
-            part = load_tokens(a, pair, heads, own, length, RAGGED, SIZE, DEPTH, start)
-            sums = tl.dot(part, tl.trans(theirs), sums)
-        if PARTS == 1 or turn % PARTS == PARTS - 1:
-            values = sums * scale
-            if RAGGED:  # zero times NaN is no zero
-                values = tl.where((own[:, None] < length) & (tokens[None, :] < other_length), values, 0)
-            offsets, inside = scores_at(own, count, step, BLOCK, STEP)
-            tl.store(scores + offsets, values, inside)
-            sums = tl.zeros((OWN, STEP), tl.float32)
+def block_sparse_sddmm(starts, others, places, layouts, length, other_length, heads, a, b, scores, scale,
+                       BLOCK: tl.constexpr, RAGGED: tl.constexpr, OWN: tl.constexpr,
+                       STEP: tl.constexpr):  # fmt: skip
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    head, own = (pair // heads, pair % heads), row + tl.arange(0, OWN)
+    mine = load(a, head, row)
+    for step in range(count * (BLOCK // STEP)):
+        number, within, token = find_step(others, first, step, BLOCK, STEP)
+        values = tl.dot(mine, tl.trans(load(b, head, token))) * scale
+        values = _without_padding(values, own, token + tl.arange(0, STEP), length, other_length, RAGGED)
+        store(scores, values, (pair // layouts, number), row % BLOCK, within)
 
 
 @kernel
-def block_sparse_spmm(starts, others, places, layouts, length, other_length, heads, kept, scores, x, out,
-                      scale, SIZE: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
-                      RAGGED: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
-    """Along columns, the scores are transposed."""
-    PARTS: tl.constexpr = (SIZE + DEPTH - 1) // DEPTH
-    pair, own, first, count = find_line(tl.program_id(0) // PARTS, starts, layouts, length, BLOCK, OWN)
-    start = tl.program_id(0) % PARTS * DEPTH
-    scores += pair // layouts * kept * (BLOCK * BLOCK)
-
-    sums = tl.zeros((OWN, DEPTH), tl.float32)
+def block_sparse_sddmm_deep(starts, others, places, layouts, length, other_length, heads, a, b, scores, scale,
+                            kept, DEPTH: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
+                            OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
+    """The queries are loaded anew for each step, which therefore has several blocks where those are small."""
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    head, own = (pair // heads, pair % heads), row + tl.arange(0, OWN)
+    scores += ((pair // layouts).to(tl.int64) * kept + first) * (BLOCK * BLOCK)
     for step in range(tl.cdiv(count * BLOCK, STEP)):
         tokens = tokens_at(others + first, count, step, other_length, BLOCK, STEP)
+        sums = tl.zeros((OWN, STEP), tl.float32)
+        for column in range(0, b.width, DEPTH):
+            sums = tl.dot(load(a, head, row, column), tl.trans(gather(b, head, tokens, column)), sums)
         offsets, inside = scores_at(own, count, step, BLOCK, STEP)
+        values = _without_padding(sums * scale, own, tokens, length, other_length, RAGGED)
+        tl.store(scores + offsets, values, inside)
+
+
+@kernel
+def block_sparse_spmm(starts, others, places, layouts, length, other_length, heads, scores, x, out, scale,
+                      PARTS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
+                      OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
+    """Along columns, the scores are transposed."""
+    pair, row, first, count = find_line(tl.program_id(0) // PARTS, starts, layouts, length, BLOCK, OWN)
+    head, column = (pair // heads, pair % heads), tl.program_id(0) % PARTS * DEPTH
+    sums = tl.zeros((OWN, DEPTH), tl.float32)
+    for step in range(count * (BLOCK // STEP)):
+        number, within, token = find_step(others, first, step, BLOCK, STEP)
         if places is None:
-            weights = tl.load(scores + first.to(tl.int64) * (BLOCK * BLOCK) + offsets, inside, 0)
+            weights = load(scores, (pair // layouts, number), row % BLOCK, within)
         else:
-            blocks = look_up(places + first, count, step, 0, BLOCK, STEP).to(tl.int64)
-            rows = (blocks * BLOCK + (step * STEP + tl.arange(0, STEP)) % BLOCK) * BLOCK
-            weights = tl.trans(tl.load(scores + rows[:, None] + own[None, :] % BLOCK, tl.trans(inside), 0))
+            weights = tl.trans(load(scores, (pair // layouts, tl.load(places + number)), within, row % BLOCK))
         if RAGGED:  # whatever the padding holds
-            weights = tl.where(tokens[None, :] < other_length, weights, 0).to(weights.dtype)
-        theirs = load_tokens(x, pair, heads, tokens, other_length, RAGGED or STEP > BLOCK, SIZE, DEPTH, start)
-        sums = tl.dot(weights, theirs, sums)
-    store_tokens(out, pair, own, length, sums * scale, SIZE, DEPTH, start)
+            weights = tl.where(token + tl.arange(0, STEP)[None, :] < other_length, weights, 0).to(
+                weights.dtype
+            )
+        sums = tl.dot(weights, load(x, head, token, column), sums)
+    store(out, sums * scale, head, row, column)
+
+
+def _by_user(scores: torch.Tensor, lines: Lines) -> torch.Tensor:
+    """[users of the layout, its kept blocks, block, block]"""
+    return scores.view(-1, len(lines.others), lines.block, lines.block)
 
 
 def sddmm(rows: Lines, a: torch.Tensor, b: torch.Tensor, scale: float, scores: torch.Tensor) -> None:
     batch, heads, _, size = a.shape
-    tile = sddmm_tile(rows.block, size, a.device)
-    arguments = heads, len(rows.others), strided(a), strided(b), scores, scale
-    launch(block_sparse_sddmm, rows, tile, batch * heads, *arguments, SIZE=size, DEPTH=tile.depth)
+    own, step, *_, depth = tile = sddmm_tile(rows.block, size, a.device)
+    a, b = aligned(a), aligned(b)
+    if size <= depth:
+        operands = tiled(a, own, depth), tiled(b, step, depth), tiled(_by_user(scores, rows), own, step)
+        launch(block_sparse_sddmm, rows, tile, batch * heads, heads, *operands, scale)
+    else:
+        arguments = pointer(a, own, depth), pointer(b, step, depth), scores, scale, len(rows.others), depth
+        launch(block_sparse_sddmm_deep, rows, tile, batch * heads, heads, *arguments)
 
 
 def spmm(lines: Lines, scores: torch.Tensor, x: torch.Tensor, scale: float, out: torch.Tensor) -> None:
     batch, heads, _, size = x.shape
-    tile = spmm_tile(lines.block, size, x.device)
-    arguments = heads, len(lines.others), scores.contiguous(), strided(x), out, scale
-    parts = triton.cdiv(size, tile.depth)
-    launch(
-        block_sparse_spmm, lines, tile, batch * heads, *arguments, parts=parts, SIZE=size, DEPTH=tile.depth
-    )
+    own, step, *_, depth = tile = spmm_tile(lines.block, size, x.device)
+    scores, parts = aligned(_by_user(scores.contiguous(), lines)), triton.cdiv(size, depth)
+    weights = tiled(scores, own, step) if lines.places is None else tiled(scores, step, own)
+    arguments = heads, weights, tiled(aligned(x), step, depth), tiled(out, own, depth), scale, parts, depth
+    launch(block_sparse_spmm, lines, tile, batch * heads, *arguments, parts=parts)

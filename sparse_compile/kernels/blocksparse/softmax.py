@@ -1,6 +1,6 @@
 """The softmax over each query's kept scores, and its gradient. Each reads its strip twice, then from L2.
 
-The weights may be the scores themselves: a program stores only what it has just loaded for the last time.
+The result may take an operand's place: a program stores only what it has just loaded for the last time.
 """
 
 import torch
@@ -32,8 +32,9 @@ def _load(scores, own, others, count, step, other_length, BLOCK: tl.constexpr, S
 def block_sparse_softmax(starts, others, places, layouts, length, other_length, kept, scores, weights,
                          CAUSAL: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, OWN: tl.constexpr,
                          STEP: tl.constexpr):  # fmt: skip
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    strip, steps = (pair // layouts * kept + first) * (BLOCK * BLOCK), tl.cdiv(count * BLOCK, STEP)
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    own, steps = row + tl.arange(0, OWN), tl.cdiv(count * BLOCK, STEP)
+    strip = ((pair // layouts).to(tl.int64) * kept + first) * (BLOCK * BLOCK)
 
     total, top = tl.zeros((OWN,), tl.float32), tl.full((OWN,), -3e38, tl.float32)
     for step in range(steps):
@@ -59,8 +60,9 @@ def block_sparse_softmax(starts, others, places, layouts, length, other_length, 
 def block_sparse_softmax_backward(starts, others, places, layouts, length, other_length, kept, weights,
                                   d_weights, d_scores, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
                                   OWN: tl.constexpr, STEP: tl.constexpr):  # fmt: skip
-    pair, own, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
-    strip, steps = (pair // layouts * kept + first) * (BLOCK * BLOCK), tl.cdiv(count * BLOCK, STEP)
+    pair, row, first, count = find_line(tl.program_id(0), starts, layouts, length, BLOCK, OWN)
+    own, steps = row + tl.arange(0, OWN), tl.cdiv(count * BLOCK, STEP)
+    strip = ((pair // layouts).to(tl.int64) * kept + first) * (BLOCK * BLOCK)
 
     expected = tl.zeros((OWN,), tl.float32)
     for is_second in tl.static_range(2):

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_compile.kernels import cards
 from sparse_compile.ops.blocksparse.index import Index, obstacle
-from sparse_compile.ops.blocksparse.products import block_spmm
-from sparse_compile.ops.blocksparse.weights import block_weights
+from sparse_compile.ops.blocksparse.steps import block_steps, empty_gradients
 
-_LARGEST_HEAD = 128
+_LARGEST_HEAD, _LARGEST_ON_HOPPER = 128, 256
 
 _library = torch.library.Library("sparse_compile", "FRAGMENT")
 _library.define(
@@ -22,7 +22,10 @@ block_attention = torch.ops.sparse_compile.block_attention.default
 
 def _fits_flash(q: Tensor, k: Tensor, v: Tensor, scale: float) -> bool:
     """Its running maximum is taken before the scale, so that must be positive."""
-    return not obstacle(q) and 0 < q.shape[3] == k.shape[3] == v.shape[3] <= _LARGEST_HEAD and scale > 0
+    if obstacle(q) or not scale > 0:
+        return False
+    largest = _LARGEST_ON_HOPPER if cards.is_hopper(q.device) else _LARGEST_HEAD
+    return 0 < q.shape[3] == k.shape[3] == v.shape[3] <= largest
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, index: Index) -> None:
@@ -34,9 +37,10 @@ def _block_attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, sizes: list[int], scale: float, causal: bool
 ) -> Tensor:
     _check(q, k, v, Index(table, *sizes))
-    if _fits_flash(q, k, v, scale):
-        return block_flash(q, k, v, table, sizes, scale, causal)[0]
-    return block_spmm(block_weights(q, k, table, sizes, scale, causal), v, table, sizes, 1.0, False)
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    spills = trains and q.shape[3] > _LARGEST_HEAD  # the backward pass has twice the sums
+    op = block_flash if _fits_flash(q, k, v, scale) and not spills else block_steps
+    return op(q, k, v, table, sizes, scale, causal)[0]
 
 
 def _empty_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -60,10 +64,6 @@ def block_flash(
     return results
 
 
-def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
 @torch.library.custom_op("sparse_compile::block_flash_backward", mutates_args=())
 def _block_flash_backward(
     q: Tensor,
@@ -77,7 +77,7 @@ def _block_flash_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from sparse_compile.kernels.blocksparse import attention as kernels
 
-    gradients, index = _empty_gradients(q, k, v), Index(table, *sizes)
+    gradients, index = empty_gradients(q, k, v), Index(table, *sizes)
     if q.numel():
         with torch.cuda.device_of(q):
             kernels.backward(index.lines(), index.lines(True), (q, k, v), scale, causal, (*saved,), gradients)
@@ -99,4 +99,4 @@ def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
 _library.impl("block_attention", _block_attention, "CompositeImplicitAutograd")
 block_flash.register_fake(_empty_results)
 block_flash.register_autograd(_gradients, setup_context=_save)
-_block_flash_backward.register_fake(_empty_gradients)
+_block_flash_backward.register_fake(empty_gradients)

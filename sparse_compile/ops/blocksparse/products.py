@@ -87,12 +87,8 @@ def _empty_tokens(
     return x.new_empty((*x.shape[:2], length, x.shape[3]))
 
 
-@torch.library.custom_op("sparse_compile::block_spmm", mutates_args=())
-def block_spmm(
-    scores: Tensor, x: Tensor, table: Tensor, sizes: list[int], scale: float, transposed: bool
-) -> Tensor:
-    """scale * scores @ x, or with the scores' transpose."""
-    out, index = _empty_tokens(scores, x, table, sizes, scale, transposed), Index(table, *sizes)
+def fill_spmm(out: Tensor, scores: Tensor, x: Tensor, index: Index, scale: float, transposed: bool) -> Tensor:
+    """`out` is contiguous."""
     if not (scores.numel() and out.numel()):
         return out.zero_()
     if obstacle(x):
@@ -102,6 +98,15 @@ def block_spmm(
     with torch.cuda.device_of(x):
         kernels.spmm(index.lines(transposed), scores, x, scale, out)
     return out
+
+
+@torch.library.custom_op("sparse_compile::block_spmm", mutates_args=())
+def block_spmm(
+    scores: Tensor, x: Tensor, table: Tensor, sizes: list[int], scale: float, transposed: bool
+) -> Tensor:
+    """scale * scores @ x, or with the scores' transpose."""
+    out = _empty_tokens(scores, x, table, sizes, scale, transposed)
+    return fill_spmm(out, scores, x, Index(table, *sizes), scale, transposed)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -50,9 +50,8 @@ def _empty_gradient(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: li
     return weights.new_empty(weights.shape)
 
 
-@torch.library.custom_op("sparse_compile::block_softmax_backward", mutates_args=())
-def block_softmax_backward(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: list[int]) -> Tensor:
-    d_scores, index = _empty_gradient(weights, d_weights, table, sizes), Index(table, *sizes)
+def fill_gradient(d_scores: Tensor, weights: Tensor, d_weights: Tensor, index: Index) -> Tensor:
+    """`d_scores` is contiguous, and may be `d_weights` itself."""
     if not weights.numel():
         return d_scores
     if obstacle(weights):
@@ -66,6 +65,12 @@ def block_softmax_backward(weights: Tensor, d_weights: Tensor, table: Tensor, si
     with torch.cuda.device_of(weights):
         kernels.backward(index.lines(), weights, d_weights, d_scores)
     return d_scores
+
+
+@torch.library.custom_op("sparse_compile::block_softmax_backward", mutates_args=())
+def block_softmax_backward(weights: Tensor, d_weights: Tensor, table: Tensor, sizes: list[int]) -> Tensor:
+    d_scores = _empty_gradient(weights, d_weights, table, sizes)
+    return fill_gradient(d_scores, weights, d_weights, Index(table, *sizes))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
