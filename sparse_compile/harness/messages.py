@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from sparse_compile.harness.records import Inspection, Machine, Stack, State
 
+_TURN_SECONDS = 0.4
+
 
 class Fault(Exception):
     """A case has ended in a state other than ok."""
@@ -40,6 +42,10 @@ class Pace:
     lead_samples: float = 1  # the steps that go untimed at first, in samples
     warms_gpu: bool = True  # until it has settled at the clock that it can sustain
     core: int = field(default_factory=os.getpid)  # modulo the cores: one for all of a command's workers
+
+    def samples_of(self, step_seconds: float) -> int:
+        """On a GPU, where a long step is an average over the clock's swings already."""
+        return max(1, min(self.samples, int(_TURN_SECONDS / step_seconds)))
 
 
 @dataclass(frozen=True)

@@ -152,11 +152,12 @@ class GpuTimer(CpuTimer):
         lead = (
             _GPU_WARM_UP_SECONDS / self._step_seconds if pace.warms_gpu else pace.lead_samples * self._number
         )
-        samples, reading = self._stream(work, self._number, pace.samples, math.ceil(lead))
+        count = pace.samples_of(self._step_seconds)
+        samples, reading = self._stream(work, self._number, count, math.ceil(lead))
         if self._cold:
             eviction = statistics.median(self._stream(self._evict, max(self._number // 2, 16), 4)[0][1:])
         # After a wait the host starts slowly, which matters where its time is the floor.
-        host = [self._host_sample() for _ in range(self._cold + pace.samples)][self._cold :]
+        host = [self._host_sample() for _ in range(self._cold + count)][self._cold :]
         if self._cold:
             samples = [max(sample - eviction, floor) for sample, floor in zip(samples, host, strict=True)]
         return Turn(samples, host, self._number, self._cold, *reading)

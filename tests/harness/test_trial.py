@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from sparse_compile.harness.messages import Pace
 from sparse_compile.harness.records import State
 
 MIB = 2**20
@@ -139,3 +140,7 @@ def test_faults_that_only_a_gpu_has_cost_one_case_each(scratch):
     }
     assert records["last"].timing.cold_l2
     assert records["last"].driver
+
+
+def test_a_long_step_on_a_gpu_gets_fewer_samples_but_never_none():
+    assert [Pace().samples_of(seconds) for seconds in (1e-5, 0.09, 0.15, 0.3, 5)] == [4, 4, 2, 1, 1]
