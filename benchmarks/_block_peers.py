@@ -38,7 +38,7 @@ def csr(mask: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(*indices, values.flatten(), (batch * side,) * 2, check_invariants=False)
 
 
-def flex(mask: Tensor, block: int, size: int) -> Callable[..., Tensor]:
+def flex(mask: Tensor, block: int, size: int, trains: bool) -> Callable[..., Tensor]:
     """`flex_attention` as a careful user sets it up: compiled in every mode, with tiles that fit."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -51,6 +51,7 @@ def flex(mask: Tensor, block: int, size: int) -> Callable[..., Tensor]:
     if block < 128 or size > 256:
         options = {f"BLOCK_{name}": tile for name in ("M", "N", "M1", "N1", "M2", "N2")}
         options |= {"num_warps": 4, "num_stages": 3 if size <= 128 else 2 if size <= 256 else 1}
-    # Otherwise Inductor drops its one backward tiling for blocks under 128, before it reads the options.
-    compiled: Any = torch.compile(flex_attention, dynamic=False, options={"max_autotune": block < 128})
+    # Inductor's one backward tiling for small heads is of 128, and is dropped before the options are read.
+    tunes = trains and block < 128 and size <= 128
+    compiled: Any = torch.compile(flex_attention, dynamic=False, options={"max_autotune": tunes})
     return functools.partial(compiled, block_mask=block_mask, kernel_options=options)

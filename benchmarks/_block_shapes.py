@@ -76,3 +76,5 @@ FULL = [
         for hidden, block in itertools.product((1024, 8192), (32, 64, 128, 256))
     ),
 ]
+# For whole attention: the experiments skip the size that most language models have.
+HEADS_OF_128 = [Shape("sparsity", "random", sparsity, 2048, 2048, 64) for sparsity in (50, 70, 90)]

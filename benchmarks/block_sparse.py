@@ -16,7 +16,7 @@ import sparse_compile
 from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
 from . import _block_peers as peers
-from ._block_shapes import FULL, QUICK, SMOKE, Shape
+from ._block_shapes import FULL, HEADS_OF_128, QUICK, SMOKE, Shape
 
 OURS = Variant("block-sparse", needs="sparse_compile.blocksparse")
 _TRITON_OPS = "torch.sparse._triton_ops"
@@ -146,6 +146,7 @@ class Spmm(_BlockSparse):
 class Attention(_BlockSparse):
     """The baseline is SDPA with no mask at all, which is its fastest."""
 
+    shapes = [SMOKE, *FULL, *HEADS_OF_128]
     parameters = {"passes": ["forward", "both"]}
     variants = ["dense", OURS, Variant("flex_attention", peer="torch", cuda_only=True)]
     sizes = {
@@ -154,7 +155,7 @@ class Attention(_BlockSparse):
             Where(shape=[SMOKE], variant=OURS.name, passes="forward"),
         ],
         "quick": [Where(shape=[QUICK], variant=["dense", OURS.name], mode="cudagraph", passes="forward")],
-        "full": FULL,
+        "full": [*FULL, *HEADS_OF_128],
     }
 
     def build(self, shape: Shape, variant: str, device: torch.device, passes: str) -> Workload:
@@ -168,6 +169,6 @@ class Attention(_BlockSparse):
         if variant == OURS.name:
             model = functools.partial(sparse_compile.blocksparse.attention, layout=problem.layout)
         elif variant == "flex_attention":
-            model = peers.flex(problem.blocks, shape.block, problem.size)
+            model = peers.flex(problem.blocks, shape.block, problem.size, trains)
         inputs = tuple(problem.randn(shape.tokens, requires_grad=trains) for _ in "qkv")
         return problem.workload(model, inputs, 6 if trains else 2, backward=trains, reference=reference)
