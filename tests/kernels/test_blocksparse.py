@@ -163,8 +163,10 @@ def interpreted():
 def compiled(capability):
     """The most shared memory is needed by the largest head that each kernel holds whole."""
     shapes = {80: [(32, 70, 24)], 86: [(64, 128, 128)], 89: [(256, 256, 512)]}
-    for block, length, size in shapes.get(capability, [(128, 128, 128), (64, 128, 256), (128, 128, 512)]):
-        for function, _, inputs in steps(uneven(block, length, length), size, FP16, length == 70).values():
+    for block, length, size in shapes.get(
+        capability, [(128, 130, 128), (64, 70, 256), (128, 130, 256), (128, 130, 512)]
+    ):
+        for function, _, inputs in steps(uneven(block, length, length), size, FP16, length % 32 > 0).values():
             with_gradients(function, inputs)
             function(*inputs)
 
@@ -193,8 +195,7 @@ def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
 def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory(without_gpu):
     built = without_gpu(compiled).split()
     assert built.count("block_sparse_attention_keys") == 3
-    assert built.count("block_sparse_softmax_backward") == 9
-    assert "block_sparse_sddmm_deep" in built
+    assert len(set(built)) == 8
 
 
 @pytest.mark.gpu

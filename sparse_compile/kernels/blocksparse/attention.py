@@ -15,11 +15,12 @@ from sparse_compile.kernels.blocksparse.lines import (
     Lines,
     Tile,
     find_line,
-    find_step,
     hide,
     kernel,
     launch,
+    look_up,
     padded,
+    take_step,
 )
 from sparse_compile.kernels.blocksparse.operands import aligned, load, store, tiled
 
@@ -30,17 +31,18 @@ class Tiles(NamedTuple):
     keys: Tile
 
 
+_SMALL_KEYS = Tile(64, 32, 4, 3, registers=128)
 # By the largest head and block that each is for. A block of 256 has the tiles of 128.
 _HOPPER = {
-    (64, 32): Tiles(Tile(32, 32, 1, 3), Tile(32, 32, 1, 3), Tile(32, 32, 2, 3)),
-    (64, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 5)),
-    (64, 128): Tiles(Tile(64, 128, 4, 3), Tile(128, 64, 8, 5), Tile(64, 64, 4, 5)),
-    (128, 32): Tiles(Tile(32, 32, 2, 3), Tile(32, 32, 2, 3), Tile(32, 32, 2, 3)),
-    (128, 64): Tiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    (128, 128): Tiles(Tile(128, 128, 8, 5), Tile(128, 64, 8, 5), Tile(64, 64, 4, 3)),
-    (256, 32): Tiles(Tile(32, 32, 2, 3), Tile(32, 32, 2, 3), Tile(32, 32, 4, 3)),
-    (256, 64): Tiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 3), Tile(64, 64, 8, 3)),
-    (256, 128): Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 8, 3)),
+    (64, 32): Tiles(Tile(32, 32, 1, 2), Tile(32, 32, 1, 2), Tile(32, 32, 2, 2)),
+    (64, 64): Tiles(Tile(64, 64, 4, 2, registers=96), Tile(64, 64, 4, 2), _SMALL_KEYS),
+    (64, 128): Tiles(Tile(64, 128, 4, 2), Tile(128, 64, 8, 3), _SMALL_KEYS),
+    (128, 32): Tiles(Tile(32, 32, 1, 2), Tile(32, 32, 2, 2), Tile(32, 32, 2, 2)),
+    (128, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+    (128, 128): Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
+    (256, 32): Tiles(Tile(32, 32, 2, 2), Tile(32, 32, 2, 2), Tile(32, 32, 4, 2)),
+    (256, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
+    (256, 128): Tiles(Tile(128, 64, 8, 2), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
 }
 
 
@@ -62,8 +64,9 @@ def block_sparse_attention(starts, others, places, layouts, length, other_length
     # The largest exponent starts finite, so that a step with all its keys hidden adds zeros.
     mixed, total = tl.zeros(queries.shape, tl.float32), tl.zeros((OWN,), tl.float32)
     top = tl.full((OWN,), -3e38, tl.float32)
+    block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
         keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
         scores = tl.dot(queries, tl.trans(keys))
         scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
@@ -93,8 +96,9 @@ def block_sparse_attention_queries(starts, others, places, layouts, length, othe
     log = tl.load(logs + pair.to(tl.int64) * length + own, own < length, 0)
 
     sums = tl.zeros(queries.shape, tl.float32)
+    block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
         keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
         scores, d_weights = tl.dot(queries, tl.trans(keys)), tl.dot(changes, tl.trans(values))
         scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
@@ -118,8 +122,9 @@ def block_sparse_attention_keys(starts, others, places, layouts, length, other_l
     expectations += pair.to(tl.int64) * other_length
 
     key_sums, value_sums = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
+    block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        _, _, token = find_step(others, first, step, BLOCK, STEP)
+        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
         queries, changes, tokens = load(q, head, token), load(d_out, head, token), token + tl.arange(0, STEP)
         inside = tokens < other_length if RAGGED else tl.full((STEP,), True, tl.int1)
         log, expected = tl.load(logs + tokens, inside, 0), tl.load(expectations + tokens, inside, 0)

@@ -1,7 +1,7 @@
 """How the kernels walk a layout.
 
 A line is a row of blocks, or a column. Its kept blocks, side by side, are a dense strip. A program has OWN
-tokens of one line in one head, and goes along the strip STEP tokens at a time.
+tokens of one line in one head, and goes along the strip STEP tokens at a time: a block, or part of one.
 
     starts [layout's heads * lines + 1]   where each line begins in the two below
     others [kept]                         each block's number on the other axis
@@ -19,8 +19,10 @@ class Tile(NamedTuple):
     own: int
     step: int
     warps: int
-    stages: int  # a block's number is loaded before its tokens, so 3 stages have two buffers, and 5 three
+    stages: int
     depth: int = 0  # of a head at a time, in the products
+    group: int = 1  # steps that share one load of the program's own tokens
+    registers: int | None = None  # a limit that lets one more program share the multiprocessor
 
     def within(self, block: int) -> "Tile":
         return self._replace(own=min(self.own, block), step=min(self.step, block))
@@ -71,6 +73,7 @@ def launch(
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
 
 
@@ -85,29 +88,19 @@ def find_line(program, starts, layouts, length, BLOCK: tl.constexpr, OWN: tl.con
 
 
 @triton.jit
-def find_step(others, first, step, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """For a step within one block: which block of the layout that is, where in it, and the first token."""
-    number, within = first + step // (BLOCK // STEP), step % (BLOCK // STEP) * STEP
-    return number, within, tl.load(others + number) * BLOCK + within
+def look_up(table, count, step, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """A line's entry for a step's block, or 0 past the strip's end."""
+    number = step // (BLOCK // STEP)
+    return tl.load(table + number, number < count, 0)
 
 
 @triton.jit
-def tokens_at(others, count, step, other_length, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """For a step that may have several blocks. Past the strip's end, they are past the last token too."""
-    along = step * STEP + tl.arange(0, STEP)
-    blocks = tl.load(others + along // BLOCK, along // BLOCK < count, tl.cdiv(other_length, BLOCK))
-    # With a sum here, Triton can take every token for a multiple of BLOCK, and then drops comparisons.
-    return blocks * BLOCK | along % BLOCK
+def take_step(others, count, step, block, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """A step's first token, from its block, and the next step's block.
 
-
-@triton.jit
-def scores_at(own, count, step, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """Such a step's offsets from the first block of a row, and which of them are within the strip."""
-    along = step * STEP + tl.arange(0, STEP)[None, :]
-    blocks = along // BLOCK
-    return blocks.to(tl.int64) * (BLOCK * BLOCK) + own[
-        :, None
-    ] % BLOCK * BLOCK + along % BLOCK, blocks < count
+    Were a step to look up its own, Triton would give it half the buffers or all, by what else uses it.
+    """
+    return block * BLOCK + step % (BLOCK // STEP) * STEP, look_up(others, count, step + 1, BLOCK, STEP)
 
 
 @triton.jit

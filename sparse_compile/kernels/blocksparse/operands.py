@@ -53,20 +53,14 @@ def tiled(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor | Pointe
 
 
 @triton.jit
-def _locate(x, matrix, rows, column):
+def _locate(x, matrix, row, column):
+    rows = row + tl.arange(0, x.block_shape[2])[:, None]
     columns = column + tl.arange(0, x.block_shape[3])[None, :]
-    inside = rows[:, None] < x.height
+    inside = rows < x.height
     if x.width % x.block_shape[3]:
         inside &= columns < x.width
     first = matrix[0].to(tl.int64) * x.strides[0] + matrix[1].to(tl.int64) * x.strides[1]
-    return x.address + first * x.unit + rows.to(tl.int64)[:, None] * x.strides[2] * x.unit + columns, inside
-
-
-@triton.jit
-def gather(x, matrix, rows, column):
-    """Any rows, of a `Pointer`."""
-    addresses, inside = _locate(x, matrix, rows, column)
-    return tl.load(addresses, inside, 0)
+    return x.address + first * x.unit + rows.to(tl.int64) * x.strides[2] * x.unit + columns, inside
 
 
 @triton.jit
@@ -74,7 +68,8 @@ def load(x, matrix, row, column=0):
     if isinstance(x, tl.tensor_descriptor):
         tile = x.load([matrix[0], matrix[1], row, column]).reshape(x.block_shape[2], x.block_shape[3])
     else:
-        tile = gather(x, matrix, row + tl.arange(0, x.block_shape[2]), column)
+        addresses, inside = _locate(x, matrix, row, column)
+        tile = tl.load(addresses, inside, 0)
     return tile
 
 
@@ -83,5 +78,5 @@ def store(x, tile, matrix, row, column=0):
     if isinstance(x, tl.tensor_descriptor):
         x.store([matrix[0], matrix[1], row, column], tile.to(x.dtype).reshape(x.block_shape))
     else:
-        addresses, inside = _locate(x, matrix, row + tl.arange(0, x.block_shape[2]), column)
+        addresses, inside = _locate(x, matrix, row, column)
         tl.store(addresses, tile, inside)

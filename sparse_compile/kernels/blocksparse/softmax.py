@@ -7,24 +7,22 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse_compile.kernels.blocksparse.lines import (
-    Lines,
-    Tile,
-    find_line,
-    hide,
-    kernel,
-    launch,
-    scores_at,
-    tokens_at,
-)
+from sparse_compile.kernels.blocksparse.lines import Lines, Tile, find_line, hide, kernel, launch
 
 _TILE = Tile(own=16, step=256, warps=4, stages=1)
 
 
 @triton.jit
 def _load(scores, own, others, count, step, other_length, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    offsets, inside = scores_at(own, count, step, BLOCK, STEP)
-    keys = tokens_at(others, count, step, other_length, BLOCK, STEP)[None, :]
+    """Here a step may have several blocks. Past the strip's end, the keys are past the last token too."""
+    along = step * STEP + tl.arange(0, STEP)[None, :]
+    numbers, within = along // BLOCK, along % BLOCK
+    offsets, inside = (
+        numbers.to(tl.int64) * (BLOCK * BLOCK) + own[:, None] % BLOCK * BLOCK + within,
+        numbers < count,
+    )
+    # With a sum here, Triton can take every key for a multiple of BLOCK, and then drops comparisons.
+    keys = tl.load(others + numbers, inside, tl.cdiv(other_length, BLOCK)) * BLOCK | within
     return tl.load(scores + offsets, inside, 0).to(tl.float32), keys, offsets, inside
 
 
