@@ -31,12 +31,12 @@ class Tiles(NamedTuple):
     keys: Tile
 
 
-_SMALL_KEYS = Tile(64, 32, 4, 3, registers=128)
+_SMALL_FORWARD, _SMALL_KEYS = Tile(64, 64, 4, 2, registers=96), Tile(64, 32, 4, 3, registers=128)
 # By the largest head and block that each is for. A block of 256 has the tiles of 128.
 _HOPPER = {
     (64, 32): Tiles(Tile(32, 32, 1, 2), Tile(32, 32, 1, 2), Tile(32, 32, 2, 2)),
-    (64, 64): Tiles(Tile(64, 64, 4, 2, registers=96), Tile(64, 64, 4, 2), _SMALL_KEYS),
-    (64, 128): Tiles(Tile(64, 128, 4, 2), Tile(128, 64, 8, 3), _SMALL_KEYS),
+    (64, 64): Tiles(_SMALL_FORWARD, Tile(64, 64, 4, 2), _SMALL_KEYS),
+    (64, 128): Tiles(_SMALL_FORWARD, Tile(128, 64, 8, 3), _SMALL_KEYS),
     (128, 32): Tiles(Tile(32, 32, 1, 2), Tile(32, 32, 2, 2), Tile(32, 32, 2, 2)),
     (128, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
     (128, 128): Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),

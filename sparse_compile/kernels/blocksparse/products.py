@@ -23,12 +23,12 @@ def sddmm_tile(block: int, size: int, device: torch.device) -> Tile:
     if not cards.is_hopper(device):  # fits any card's shared memory
         return Tile(64, 64, 4, 3, padded(size) if size <= 128 else 64).within(block)
     if size > 256:
-        return {32: Tile(32, 32, 2, 3, 64, 4), 64: Tile(64, 64, 4, 3, 64, 3)}.get(
-            block, Tile(128, 128, 4, 3, 64)
-        )
+        deep = {32: Tile(32, 32, 2, 3, 64, group=4), 64: Tile(64, 64, 4, 3, 64, group=3)}
+        return deep.get(block, Tile(128, 128, 8, 4, 64, group=2))
     if size > 128:
-        return Tile(128, 64, 8, 3, 256) if block > 64 else Tile(block, 32, block // 16, 3, 256)
-    return Tile(64, 128, 1 if block == 32 else 4, 3, padded(size)).within(block)
+        return Tile(128, 64, 8, 3, 256) if block > 64 else Tile(block, 32, block // 16, 4, 256)
+    stages = 4 if block == 64 and size <= 64 else 3
+    return Tile(64, 128, 1 if block == 32 else 4, stages, padded(size)).within(block)
 
 
 def spmm_tile(block: int, size: int, device: torch.device) -> Tile:
@@ -36,7 +36,7 @@ def spmm_tile(block: int, size: int, device: torch.device) -> Tile:
         return Tile(64, 64, 4, 3, min(padded(size), 128)).within(block)
     if size <= 128:
         return Tile(64, 64, 2 if block == 32 else 4, 3, padded(size)).within(block)
-    return Tile(128, 64, 8, 4, 256) if block > 64 else Tile(block, 32, 4, 4 if block == 64 else 3, 256)
+    return Tile(128, 64, 8, 4, 256) if block > 64 else Tile(block, 32, 4, 5 if block == 64 else 3, 256)
 
 
 @triton.jit
@@ -127,7 +127,8 @@ def sddmm(rows: Lines, a: torch.Tensor, b: torch.Tensor, scale: float, scores: t
     batch, heads, _, size = a.shape
     tile = sddmm_tile(rows.block, size, a.device)
     operands = tiled(aligned(a), tile.own, tile.depth), tiled(aligned(b), tile.step, tile.depth)
-    arguments = heads, *operands, pointer(_by_user(scores, rows), tile.own, tile.step), scale
+    results = tiled if tile.step <= 64 else pointer  # the copy engine writes wider tiles more slowly
+    arguments = heads, *operands, results(_by_user(scores, rows), tile.own, tile.step), scale
     if size <= tile.depth:
         launch(block_sparse_sddmm, rows, tile, batch * heads, *arguments)
     else:
