@@ -38,6 +38,20 @@ def csr(mask: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(*indices, values.flatten(), (batch * side,) * 2, check_invariants=False)
 
 
+def _tiling(block: int, size: int) -> dict[str, int]:
+    """The quickest that were tried on an H200, where the copy engine made it slower."""
+    if block >= 128 and size <= 256:
+        return {}
+    tile = min(block, 64 if size <= 256 else 32)
+    tiles = {f"BLOCK_{name}": tile for name in ("M", "N", "M1", "N1", "M2", "N2")}
+    if size > 256:
+        rows = min(block, 64)
+        forward = {"BLOCK_M": rows, "fwd_num_warps": rows // 8, "fwd_num_stages": 2}
+        return tiles | forward | {"bwd_num_warps": 8, "bwd_num_stages": 1}
+    warps = {"fwd_num_warps": 1, "bwd_num_warps": 2} if block == 32 and size <= 64 else {"num_warps": 4}
+    return tiles | warps | {"num_stages": 3 if size <= 128 else 2}
+
+
 def flex(mask: Tensor, block: int, size: int, trains: bool) -> Callable[..., Tensor]:
     """`flex_attention` as a careful user sets it up: compiled in every mode, with tiles that fit."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -47,11 +61,7 @@ def flex(mask: Tensor, block: int, size: int, trains: bool) -> Callable[..., Ten
 
     heads, length = len(mask), mask.shape[1] * block
     block_mask = create_block_mask(sees, None, heads, length, length, mask.device, block)
-    tile, options = min(block, 64 if size <= 256 else 32), dict[str, Any]()
-    if block < 128 or size > 256:
-        options = {f"BLOCK_{name}": tile for name in ("M", "N", "M1", "N1", "M2", "N2")}
-        options |= {"num_warps": 4, "num_stages": 3 if size <= 128 else 2 if size <= 256 else 1}
     # Inductor's one backward tiling for small heads is of 128, and is dropped before the options are read.
     tunes = trains and block < 128 and size <= 128
     compiled: Any = torch.compile(flex_attention, dynamic=False, options={"max_autotune": tunes})
-    return functools.partial(compiled, block_mask=block_mask, kernel_options=options)
+    return functools.partial(compiled, block_mask=block_mask, kernel_options=_tiling(block, size))
