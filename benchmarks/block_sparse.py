@@ -23,7 +23,13 @@ _TRITON_OPS = "torch.sparse._triton_ops"
 _PRODUCTS: list[str | Variant] = [
     "dense",
     OURS,
-    Variant("torch-bsr", peer="torch", needs=f"{_TRITON_OPS}:bsr_dense_mm", cuda_only=True),
+    Variant(
+        "torch-bsr",
+        peer="torch",
+        needs=f"{_TRITON_OPS}:bsr_dense_mm",
+        cuda_only=True,
+        known_failure="out of resource: shared memory",  # its tiles are whole blocks, even those of 256
+    ),
     Variant("torch-csr-fp32", peer="torch"),
 ]
 
