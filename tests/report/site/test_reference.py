@@ -107,7 +107,7 @@ def test_the_support_matrix_says_which_versions_work(repo, visit):
     assert cell("torch-cutlass-2:4", "eager", "0.14.1") == ""
 
     user.find(".cell", has_text="failed").first.click()
-    user.find("#table-cases td button").click()
+    user.find("#table-cases tr", has_text="failed").first.get_by_role("button").click()
     assert "Traceback" in user.dialog()
     user.page.keyboard.press("Escape")
     assert "All of cudagraph is unsupported: CUDA graphs need a GPU" in user.choose(machine=CPU).text()
@@ -153,6 +153,28 @@ def test_sweeps_tie_two_sizes_together_on_each_card(repo, visit):
         rates = [2 * m * 10240 * m / time for m, time in zip(sizes, times, strict=True)]
         assert shares == pytest.approx([rate / roof for rate in rates])
         assert statistics.median(shares) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "axis", "values"),
+    [("sparsity", "sparsity", range(10, 100, 10)), ("block-size", "block", [32, 64, 128, 256])],
+)
+def test_sweeps_draw_a_block_sparse_experiment_beside_its_ideal(repo, visit, experiment, axis, values):
+    query = f"suite=block_sparse.Spmm&p.experiment={experiment}&p.hidden=1024"
+    user, chosen = visit().go(repo.site, f"sweeps.html?{query}"), {"experiment": experiment, "hidden": 1024}
+    draws = functools.partial(user.traces, "speedup", within=f"[data-machine='{GPU}']")
+    ours = (r for r in records() if r.machine.name == GPU and r.case.suite == "block_sparse.Spmm")
+    rounds = {
+        (case.variant, case.dimensions[axis]): found
+        for case, found in latest_rounds(ours).items()
+        if chosen.items() <= case.dimensions.items()
+    }
+    for variant in "block-sparse", "torch-bsr", "torch-csr-fp32":
+        speedups = [pooled(rounds["dense", x]) / pooled(rounds[variant, x]) for x in values]
+        assert draws()[variant]["x"] == [*values, None]
+        assert draws()[variant]["y"][:-1] == pytest.approx(speedups)
+    ideals = [2 if axis == "block" else 100 / (100 - x) for x in values]
+    assert draws("ideal")["ideal"]["y"][:-1] == pytest.approx(ideals, rel=0.05)
 
 
 def contrast(one, other):
