@@ -28,8 +28,8 @@ def without_gpu():
         }
         command = [sys.executable, __file__, function.__code__.co_filename, function.__name__]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
-        if "only 0-dimensional arrays" in done.stderr:
-            pytest.skip("this Triton's interpreter cannot run a loop with this NumPy")
+        if torch.__version__ < "2.12" and "only 0-dimensional arrays" in done.stderr:
+            pytest.skip("the interpreter of torch 2.11's Triton cannot run a loop with this NumPy")
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout
 

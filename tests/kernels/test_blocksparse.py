@@ -162,10 +162,13 @@ def interpreted():
 
 def compiled(capability):
     """The most shared memory is needed by the largest head that each kernel holds whole."""
-    shapes = {80: [(32, 70, 24)], 86: [(64, 128, 128)], 89: [(256, 256, 512)]}
-    for block, length, size in shapes.get(
-        capability, [(128, 130, 128), (64, 70, 256), (128, 130, 256), (128, 130, 512)]
-    ):
+    shapes = {
+        80: [(32, 70, 24)],
+        86: [(64, 128, 128)],
+        89: [(256, 256, 512)],
+        90: [(128, 130, 128), (64, 70, 256), (128, 130, 256), (128, 130, 512)],
+    }
+    for block, length, size in shapes[capability]:
         for function, _, inputs in steps(uneven(block, length, length), size, FP16, length % 32 > 0).values():
             with_gradients(function, inputs)
             function(*inputs)
@@ -183,9 +186,8 @@ def test_a_step_over_several_blocks_compares_every_key_with_its_own_query(withou
     without_gpu(gathered)
     (code,) = tmp_path.rglob("block_sparse_softmax.llir")
     hiding = re.findall(r"select (?:<(\d+) x )?i1>? (\S+), .*(?:0xFFF0000000000000|-inf)", code.read_text())
-    assert sum(int(lanes or 1) for lanes, _ in set(hiding)) >= 2 * 16 * 256 / (
-        4 * 32
-    )  # a thread's scores, twice
+    comparisons = sum(int(lanes or 1) for lanes, _ in set(hiding))
+    assert comparisons >= 2 * 16 * 256 / (4 * 32)  # a thread's scores, twice
 
 
 def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
@@ -195,6 +197,7 @@ def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
 def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory(without_gpu):
     built = without_gpu(compiled).split()
     assert built.count("block_sparse_attention_keys") == 3
+    assert built.count("block_sparse_softmax_backward") == 12
     assert len(set(built)) == 8
 
 
@@ -211,6 +214,7 @@ def test_the_kernels_are_right_for_every_mask(block, size):
     ("block", "size", "is_causal"),
     [
         (32, 40, True),
+        (32, 64, True),
         (32, 100, False),
         (32, 300, True),
         (64, 7, False),
@@ -235,11 +239,13 @@ def test_attention_with_large_heads_holds_little_but_its_operands_and_the_kept_b
     q, k, v = (x.requires_grad_(trains) for x in operands(layout, 264, FP16, batch=16))
     kept = blocksparse.sddmm(q, k, layout).nbytes
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() - 3 * q.nbytes
+    before = torch.cuda.memory_allocated()
     out = blocksparse.attention(q, k, v, layout)
     if trains:
         torch.autograd.grad(out, (q, k, v), out)
-    assert torch.cuda.max_memory_allocated() - before <= 1.1 * (kept + (7 if trains else 4) * q.nbytes)
+    # The backward pass's scratch is a share of all that it holds, the operands included.
+    limit = 1.1 * (kept + 7 * q.nbytes) - 3 * q.nbytes if trains else 1.1 * (kept + out.nbytes)
+    assert torch.cuda.max_memory_allocated() - before <= limit
 
 
 @pytest.mark.gpu
