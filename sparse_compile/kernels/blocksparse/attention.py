@@ -143,10 +143,8 @@ Tensors = tuple[torch.Tensor, ...]
 def _run(function: object, lines: Lines, tile: Tile, own: Tensors, others: Tensors, *more: object) -> None:
     """A program has one tile of each tensor in `own`, and steps through the `others`."""
     batch, heads, _, size = own[0].shape
-    operands = (
-        *(tiled(x, tile.own, padded(size)) for x in own),
-        *(tiled(x, tile.step, padded(size)) for x in others),
-    )
+    width = padded(size)
+    operands = [tiled(x, tile.own, width) for x in own] + [tiled(x, tile.step, width) for x in others]
     launch(function, lines, tile, batch * heads, heads, *operands, *more)
 
 

@@ -47,7 +47,8 @@ kernel = triton.jit(
 
 
 def padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
+    """To a power of two. Triton's helper for that, like its `cdiv`, takes the host microseconds a call."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def launch(
@@ -63,7 +64,7 @@ def launch(
     length, other_length, block = lines[4:]
     if lines.starts.is_cuda:  # a descriptor needs a current context, which a new thread lacks
         torch.cuda.set_device(lines.starts.device)
-    function[(pairs * triton.cdiv(length, block) * (block // tile.own) * parts,)](
+    function[(pairs * -(-length // block) * (block // tile.own) * parts,)](
         *lines[:6],
         *arguments,
         **constants,

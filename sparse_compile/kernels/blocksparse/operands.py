@@ -4,6 +4,7 @@ On Hopper the copy engine moves the tiles, and elsewhere the threads do. Either 
 matrix is read as zeros and is not written.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -26,12 +27,13 @@ class Pointer(NamedTuple):
 
 
 def _is_aligned(x: torch.Tensor) -> bool:
-    return x.stride(3) == 1 and not x.data_ptr() % 16 and not any(n % 8 for n in (*_strides(x), x.shape[3]))
+    return x.stride(3) == 1 and not x.data_ptr() % 16 and math.gcd(8, x.size(3), *_strides(x)) == 8
 
 
-def _strides(x: torch.Tensor) -> list[int]:
+def _strides(x: torch.Tensor) -> tuple[int, int, int]:
     """An axis of length 1 may have any stride."""
-    return [stride if length > 1 else 8 for length, stride in zip(x.shape[:3], x.stride(), strict=False)]
+    (batch, heads, height, _), (first, second, third, _) = x.shape, x.stride()
+    return first if batch > 1 else 8, second if heads > 1 else 8, third if height > 1 else 8
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:

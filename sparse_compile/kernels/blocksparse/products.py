@@ -138,7 +138,7 @@ def sddmm(rows: Lines, a: torch.Tensor, b: torch.Tensor, scale: float, scores: t
 def spmm(lines: Lines, scores: torch.Tensor, x: torch.Tensor, scale: float, out: torch.Tensor) -> None:
     batch, heads, _, size = x.shape
     tile = spmm_tile(lines.block, size, x.device)
-    own, step, depth, parts = tile.own, tile.step, tile.depth, triton.cdiv(size, tile.depth)
+    own, step, depth, parts = tile.own, tile.step, tile.depth, -(-size // tile.depth)
     scores = aligned(_by_user(scores.contiguous(), lines))
     weights = tiled(scores, own, step) if lines.places is None else tiled(scores, step, own)
     arguments = heads, weights, tiled(aligned(x), step, depth), tiled(out, own, depth), scale, parts, depth

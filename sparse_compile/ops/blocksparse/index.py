@@ -49,7 +49,8 @@ class Index(NamedTuple):
 
     def parts(self) -> Sequence[Tensor]:
         """Where each row starts, and each column; each block's column; and by columns, its row and number."""
-        return self.table.split([*(self.heads * count + 1 for count in self.counts), *[self.kept] * 3])
+        starts = (self.heads * count + 1 for count in self.counts)
+        return self.table.split_with_sizes([*starts, *[self.kept] * 3])
 
     def lines(self, transposed: bool = False) -> "Lines":
         from sparse_compile.kernels.blocksparse.lines import Lines  # needs Triton
