@@ -101,6 +101,17 @@ def test_attention_gives_one_operand_its_gradient_while_the_others_are_frozen(de
     assert torch.equal(alone, together)
 
 
+@pytest.mark.parametrize(("trained", "products"), [("q", 2), ("k", 2), ("v", 1), ("qv", 3), ("qkv", 4)])
+def test_attention_in_steps_runs_no_product_for_a_frozen_operand(trained, products):
+    inputs = [
+        x.requires_grad_(name in trained) for name, x in zip("qkv", tokens("cpu", batch=1), strict=True)
+    ]
+    out = blocksparse.attention(*inputs, blocksparse.causal(128, 64))
+    with torch.profiler.profile() as profile:
+        out.backward(out)
+    assert [event.name for event in profile.events()].count("aten::matmul") == products
+
+
 def test_the_products_have_second_derivatives():
     layout, (q, k, v) = blocksparse.causal(40, 32), torch.randn(3, 1, 1, 40, 2, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(
@@ -117,6 +128,7 @@ def test_opcheck(device):
     torch.library.opcheck(block_spmm, (scores, v, *index, 0.5, True))
     torch.library.opcheck(block_softmax, (scores, *index, False))
     torch.library.opcheck(block_steps, (q, k, v, *index, 0.5, True))
+    torch.library.opcheck(block_steps, (q.detach(), k, v.detach(), *index, 0.5, False))
     torch.library.opcheck(block_attention, (q, k, v, *index, 0.5, False))
 
 

@@ -28,8 +28,10 @@ def _empty_results(
     return v.new_empty((*q.shape[:3], v.shape[3])), empty_scores(q, k, table, sizes, scale)
 
 
-def empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _wanted_gradients(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The last argument says which are wanted. The others have no numbers, so nothing is run to fill them."""
+    d_q, d_k, d_v = (x.new_empty(x.shape if w else 0) for x, w in zip((q, k, v), arguments[-1], strict=True))
+    return d_q, d_k, d_v
 
 
 @torch.library.custom_op("sparse_compile::block_steps_backward", mutates_args=())
@@ -42,12 +44,13 @@ def _block_steps_backward(
     d_out: Tensor,
     sizes: list[int],
     scale: float,
+    wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scores' gradient is as large as the weights, so it is made for a part of the batch at a time."""
-    index, (d_q, d_k, d_v) = Index(table, *sizes), empty_gradients(q, k, v)
+    index, (d_q, d_k, d_v) = Index(table, *sizes), _wanted_gradients(q, k, v, wanted)
     held = weights.numel() + 2 * sum(x.numel() for x in (q, k, v, d_out))
     count = max(1, int(len(q) * _SCRATCH * held / max(weights.numel(), 1)))
-    for first in range(0, len(q), count):
+    for first in range(0, len(q) if any(wanted[:2]) else 0, count):
         part = slice(first, first + count)
         d_scores = block_sddmm(d_out[part], v[part], table, sizes, 1.0)
         fill_gradient(d_scores, weights[part], d_scores, index)
@@ -65,9 +68,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    return *_block_steps_backward(*ctx.saved_tensors, d_out, *ctx.settings), None, None, None, None
+    wanted = list(ctx.needs_input_grad[:3])
+    gradients = _block_steps_backward(*ctx.saved_tensors, d_out, *ctx.settings, wanted)
+    return *(x if w else None for x, w in zip(gradients, wanted, strict=True)), None, None, None, None
 
 
 block_steps.register_fake(_empty_results)
 block_steps.register_autograd(_gradients, setup_context=_save)
-_block_steps_backward.register_fake(empty_gradients)
+_block_steps_backward.register_fake(_wanted_gradients)
