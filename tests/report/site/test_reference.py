@@ -177,6 +177,31 @@ def test_sweeps_draw_a_block_sparse_experiment_beside_its_ideal(repo, visit, exp
     assert draws("ideal")["ideal"]["y"][:-1] == pytest.approx(ideals, rel=0.05)
 
 
+@pytest.mark.parametrize("suite", ["Sddmm", "Spmm", "Attention"])
+def test_sweeps_draw_the_pattern_experiment_with_each_mask(repo, visit, suite):
+    query = f"suite=block_sparse.{suite}&p.experiment=pattern" + "&p.passes=both" * (suite == "Attention")
+    user = visit().go(repo.site, f"sweeps.html?{query}")
+    chosen = {"experiment": "pattern", "sequence": 1024, "hidden": 1024}
+    ours = (r for r in records() if r.machine.name == GPU and r.case.suite == f"block_sparse.{suite}")
+    times = {
+        (case.variant, case.dimensions["mask"]): pooled(found)
+        for case, found in latest_rounds(ours).items()
+        if chosen.items() <= case.dimensions.items() and "forward" not in str(case)
+    }
+    drawn = {
+        (variant, mask): speedup
+        for variant, line in user.traces("speedup").items()
+        for mask, speedup in zip(line["x"], line["y"], strict=True)
+        if mask
+    }
+    assert drawn == pytest.approx(
+        {key: times["dense", key[1]] / time for key, time in times.items() if key[0] != "dense"}
+    )
+    pictured = [re.search(r"mask: (\S+)", text)[1] for text in user.find("#masks figure").all_inner_texts()]
+    assert sorted(pictured) == sorted({mask for _, mask in times})
+    assert len(pictured) == 6
+
+
 def contrast(one, other):
     def luminance(colour):
         parts = [int(part) / 255 for part in colour.removeprefix("rgb(").removesuffix(")").split(",")]

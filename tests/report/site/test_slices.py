@@ -34,6 +34,8 @@ def site(new_scratch, make_record):
     shapes = [shape._asdict() for shape in FULL]
     repo.store([record for shape in shapes for record in pair("toy.Blocks", shape, speedup(shape))])
     repo.store([record for shape in UNRELATED for record in pair("toy.Unrelated", shape, 2)])
+    sizes = [shape for shape in shapes if shape["experiment"] == "block-size"]
+    repo.store([record for shape in sizes[:-1] for record in pair("toy.Gap", shape, 2)])
     repo.cli("site")
     return repo.path / "html"
 
@@ -67,6 +69,30 @@ def test_an_axis_that_follows_the_swept_one_breaks_no_line(site, visit):
     assert line["x"] == [32, 64, 128, 256, None]
     assert line["y"][:4] == pytest.approx([speedup(shape) for shape in shapes])
     assert user.text("#following") == "With block, these change too: sparsity."
+
+
+def test_a_case_that_was_not_measured_changes_neither_the_axis_nor_the_lines(site, visit):
+    user = visit().go(site, "sweeps.html?suite=toy.Gap")
+    assert against(user) == "block"
+    assert user.traces("speedup")["ours"]["x"] == [32, 64, 128, 256, None, 32, 64, 128, None]
+
+
+def test_against_a_category_each_value_opens_with_one_point(site, visit):
+    def drawn(**sizes):
+        line = user.traces("speedup")["ours"]
+        shapes = [one._asdict() for one in FULL if one.experiment == "pattern"]
+        expected = sorted((one["mask"], speedup(one)) for one in shapes if sizes.items() <= one.items())
+        points = sorted((x, y) for x, y in zip(line["x"], line["y"], strict=True) if x)
+        assert points == [(mask, pytest.approx(gain)) for mask, gain in expected]
+
+    user = visit().go(site, "sweeps.html?p.experiment=pattern")
+    drawn(sequence=1024, hidden=1024)
+    user.choose(**{"p.sequence": "2048"})
+    drawn(sequence=2048, hidden=1024)
+    user.choose(**{"p.sequence": "", "p.hidden": ""})
+    drawn()
+    user.go(site, "sweeps.html?p.experiment=pattern&p.hidden=8192")
+    drawn(sequence=1024, hidden=8192)
 
 
 def test_shapes_that_only_happen_to_pair_up_are_not_joined(site, visit):

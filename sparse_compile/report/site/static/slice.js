@@ -14,11 +14,12 @@ const most = (numbers) => extent([0, ...numbers])[1];
 
 /**
  * The axes that go one to one with `x`, as a triangle's sparsity does with its block. Unrelated shapes do so too,
- * by chance, so each pairing must be seen in several cases.
+ * by chance, so most pairings must be seen in several cases. Not all: a run may have left a gap.
  */
 function followers(rows, x, names) {
   const steps = groupsAlong(rows, [x]);
-  if (steps.length < 2 || steps.some((step) => groupsAlong(step, names).length < 2)) return [];
+  const repeated = steps.filter((step) => groupsAlong(step, names).length > 1);
+  if (steps.length < 2 || 2 * repeated.length <= steps.length) return [];
   const isPaired = (name) => valuesOf(rows, name).length === steps.length && steps.every((step) => valuesOf(step, name).length === 1);
   return without(names, x).filter(isPaired);
 }
@@ -30,13 +31,18 @@ function longestSweep(rows, x, { names, categories }) {
   return most(charts.flatMap(linesOf).map((line) => valuesOf(line, x).length));
 }
 
-/** The longest sweep among the categories in the address. Of equals, a number that spans more comes first. */
-function usualAxis(all, axes) {
-  const { names, categories } = axes;
-  const rows = categories.reduce((kept, name) => {
+/** The rows with the values that the address gives for these axes, as far as there are any. */
+function inAddress(all, names) {
+  return names.reduce((kept, name) => {
     const asked = kept.filter((row) => valueOf(row, name) === view.get(`p.${name}`));
     return asked.length ? asked : kept;
   }, all);
+}
+
+/** The longest sweep among the categories in the address. Of equals, a number that spans more comes first. */
+function usualAxis(all, axes) {
+  const { names, categories } = axes;
+  const rows = inAddress(all, categories);
   const narrowness = (name) => {
     const [low, high] = extent(valuesOf(rows, name).map(Number));
     return categories.includes(name) ? 1 : low > 0 ? low / high : 0;
@@ -53,8 +59,19 @@ function usualCategory(rows, name, x, axes) {
   return fullest(groups.filter((_, number) => lengths[number] === most(lengths)).flat(), (row) => valueOf(row, name));
 }
 
-/** Narrows the rows by every axis but the swept one. `free` axes still tell lines apart, and `following` ones do not. */
-function chooseSlice(all) {
+/** Against a category, lines lie on top of each other. Of too many, those are kept that have all of its values. */
+function usualNumber(all, name, x, { names, categories }, mostLines) {
+  const rows = inAddress(all, without(names, x));
+  if (!categories.includes(x) || groupsAlong(rows, without(names, ...categories)).length <= mostLines) return ALL;
+  const hasAll = (value) => valuesOf(rows.filter((row) => valueOf(row, name) === value), x).length === valuesOf(rows, x).length;
+  return valuesOf(rows, name).sort(collator.compare).find(hasAll);
+}
+
+/**
+ * Narrows the rows by every axis but the swept one. `free` axes still tell lines apart, and `following` ones do not.
+ * `mostLines` of one variant can be told apart.
+ */
+function chooseSlice(all, mostLines) {
   const names = unique(all.flatMap((row) => axesOf(row.case).map(([name]) => name)));
   const categories = names.filter((name) => !valuesOf(all, name).every(isNumber));
   const axes = { names, categories };
@@ -68,7 +85,8 @@ function chooseSlice(all) {
       continue;
     }
     const tied = rows.filter((row) => valueOf(row, name) === valueOf(row, x));
-    const value = view.choose(`p.${name}`, name, valuesOf(tied, x).length > 1 ? [[TIED, `= ${x}`], ...options] : options, { all: "any" });
+    const choices = valuesOf(tied, x).length > 1 ? [[TIED, `= ${x}`], ...options] : options;
+    const value = view.choose(`p.${name}`, name, choices, { all: "any", usual: usualNumber(rows, name, x, axes, mostLines) });
     if (value === ALL) open.push(name);
     else rows = value === TIED ? tied : rows.filter((row) => valueOf(row, name) === value);
   }

@@ -249,7 +249,7 @@ view.start(async () => {
   const suites = unique(catalog.cases.map((one) => one.suite));
   const widest = best(suites, (suite) => unique(catalog.cases.filter((one) => one.suite === suite).map((one) => one.shape)).length);
   const ofSuite = view.narrow(everything, "suite", "Suite", (row) => row.case.suite, { usual: widest, order: suites });
-  const slice = chooseSlice(ofSuite);
+  const slice = chooseSlice(ofSuite, MARKS.length);
   const machines = groupBy(slice.rows, (row) => row.machine);
   const hosts = machineOptions([...machines.keys()]).map(([name]) => chooseHost(name, machines.get(name)));
   const variants = unique(catalog.cases.filter((one) => one.suite === ofSuite[0].case.suite).sort(byVariant).map((one) => one.variant));
