@@ -14,6 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
+from sparse_compile.kernels.product import ceil_div
+
 
 class Tile(NamedTuple):
     own: int
@@ -64,7 +66,7 @@ def launch(
     length, other_length, block = lines[4:]
     if lines.starts.is_cuda:  # a descriptor needs a current context, which a new thread lacks
         torch.cuda.set_device(lines.starts.device)
-    function[(pairs * -(-length // block) * (block // tile.own) * parts,)](
+    function[(pairs * ceil_div(length, block) * (block // tile.own) * parts,)](
         *lines[:6],
         *arguments,
         **constants,

@@ -16,6 +16,7 @@ from sparse_compile.kernels.blocksparse.lines import (
     take_step,
 )
 from sparse_compile.kernels.blocksparse.operands import aligned, load, pointer, store, tiled
+from sparse_compile.kernels.product import ceil_div
 
 
 def sddmm_tile(block: int, size: int, device: torch.device) -> Tile:
@@ -138,7 +139,7 @@ def sddmm(rows: Lines, a: torch.Tensor, b: torch.Tensor, scale: float, scores: t
 def spmm(lines: Lines, scores: torch.Tensor, x: torch.Tensor, scale: float, out: torch.Tensor) -> None:
     batch, heads, _, size = x.shape
     tile = spmm_tile(lines.block, size, x.device)
-    own, step, depth, parts = tile.own, tile.step, tile.depth, -(-size // tile.depth)
+    own, step, depth, parts = tile.own, tile.step, tile.depth, ceil_div(size, tile.depth)
     scores = aligned(_by_user(scores.contiguous(), lines))
     weights = tiled(scores, own, step) if lines.places is None else tiled(scores, step, own)
     arguments = heads, weights, tiled(aligned(x), step, depth), tiled(out, own, depth), scale, parts, depth

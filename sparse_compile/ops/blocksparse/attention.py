@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_compile.kernels import cards
 from sparse_compile.ops.blocksparse.index import Index, obstacle
-from sparse_compile.ops.blocksparse.steps import block_steps
+from sparse_compile.ops.blocksparse.steps import block_steps, empty_gradients
 
 _LARGEST_HEAD, _LARGEST_ON_HOPPER = 128, 256
 
@@ -64,10 +64,6 @@ def block_flash(
     return results
 
 
-def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
 @torch.library.custom_op("sparse_compile::block_flash_backward", mutates_args=())
 def _block_flash_backward(
     q: Tensor,
@@ -81,7 +77,7 @@ def _block_flash_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from sparse_compile.kernels.blocksparse import attention as kernels
 
-    gradients, index = _empty_gradients(q, k, v), Index(table, *sizes)
+    gradients, index = empty_gradients(q, k, v), Index(table, *sizes)
     if q.numel():
         with torch.cuda.device_of(q):
             kernels.backward(index.lines(), index.lines(True), (q, k, v), scale, causal, (*saved,), gradients)
@@ -103,4 +99,4 @@ def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
 _library.impl("block_attention", _block_attention, "CompositeImplicitAutograd")
 block_flash.register_fake(_empty_results)
 block_flash.register_autograd(_gradients, setup_context=_save)
-_block_flash_backward.register_fake(_empty_gradients)
+_block_flash_backward.register_fake(empty_gradients)

@@ -28,10 +28,13 @@ def _empty_results(
     return v.new_empty((*q.shape[:3], v.shape[3])), empty_scores(q, k, table, sizes, scale)
 
 
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
 def _wanted_gradients(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The last argument says which are wanted. The others have no numbers, so nothing is run to fill them."""
-    d_q, d_k, d_v = (x.new_empty(x.shape if w else 0) for x, w in zip((q, k, v), arguments[-1], strict=True))
-    return d_q, d_k, d_v
+    return empty_gradients(*(x if w else x[:0] for x, w in zip((q, k, v), arguments[-1], strict=True)))
 
 
 @torch.library.custom_op("sparse_compile::block_steps_backward", mutates_args=())
