@@ -47,4 +47,4 @@ def attention(
 ) -> Tensor:
     """As `scaled_dot_product_attention` with the layout for a mask. A query that sees no key gets zeros."""
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    return block_attention(*_autocast(q, k, v), layout.table, layout.sizes, scale, is_causal)
+    return block_attention(*_autocast(q, k, v), layout.table, layout.sizes, scale, is_causal, layout.pairs)

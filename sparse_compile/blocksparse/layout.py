@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparse_compile.ops.blocksparse.index import Index, index_of
+from sparse_compile.ops.blocksparse.index import Index, index_of, pairs_of
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -61,6 +61,8 @@ class BlockLayout(nn.Module):
         length: the tokens in all, or those of the queries and of the keys. The default fills every block.
     """
 
+    pairs: Tensor | None = None  # also for a pickled layout that has none
+
     def __init__(self, mask: Tensor, block: int, length: int | tuple[int, int] | None = None) -> None:
         super().__init__()
         mask = _by_head(mask).clone(memory_format=torch.contiguous_format)
@@ -78,11 +80,13 @@ class BlockLayout(nn.Module):
             )
         # As buffers, these would make torch.compile start anew for each number of kept blocks.
         self.mask, self.table = mask, index_of(mask)
+        self.pairs = pairs_of(mask) if self.block == 32 else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Takes only the device, also from `to_empty` or `type`: the kernels trust the table."""
         device = fn(self.table[:0]).device
         self.mask, self.table = self.mask.to(device), self.table.to(device)
+        self.pairs = None if self.pairs is None else self.pairs.to(device)
         return self
 
     @property

@@ -46,14 +46,16 @@ def test_an_empty_layout_or_batch_gives_zeros_and_zero_gradients(device):
     assert {result.shape for result in results} == {(0, 2, 128, 64)}
 
 
-def test_it_compiles_whole_for_any_batch_and_any_layout(device):
+@pytest.mark.parametrize(("block", "densities"), [(64, (0.5, 0.8, 0.3)), (32, (0.7, 1, 0.6))])
+def test_it_compiles_whole_for_any_batch_and_any_layout(device, block, densities):
     torch.compiler.reset()
-    model = Both(blocksparse.causal(128, 64)).to(device)
+    model = Both(blocksparse.causal(128, block)).to(device)
     compiled = torch.compile(
         model, fullgraph=True, backend="sparse_compile" if device == "cuda" else "aot_eager"
     )
-    for batch, density in (2, 0.5), (3, 0.8), (5, 0.3):
-        model.layout, inputs = blocksparse.random(128, 64, density, heads=2).to(device), tokens(device, batch)
+    for batch, density in zip((2, 3, 5), densities, strict=True):
+        model.layout = blocksparse.random(128, block, density, heads=2).to(device)
+        inputs = tokens(device, batch)
         with torch._dynamo.config.patch(error_on_recompile=batch == 5):
             torch.testing.assert_close(step(compiled, inputs), step(model, inputs), rtol=1e-2, atol=1e-2)
 
@@ -130,6 +132,18 @@ def test_opcheck(device):
     torch.library.opcheck(block_steps, (q, k, v, *index, 0.5, True))
     torch.library.opcheck(block_steps, (q.detach(), k, v.detach(), *index, 0.5, False))
     torch.library.opcheck(block_attention, (q, k, v, *index, 0.5, False))
+    small = blocksparse.causal(128, 32).to(device)
+    torch.library.opcheck(block_attention, (q, k, v, small.table, small.sizes, 0.5, False, small.pairs))
+
+
+def test_the_op_needs_no_pairs_and_neither_does_a_pickled_layout(device):
+    layout, inputs = blocksparse.causal(128, 32).to(device), tokens(device)
+    expected = step(Both(layout), inputs)
+    del layout.pairs
+    torch.testing.assert_close(step(Both(layout.to(device)), inputs), expected, rtol=1e-2, atol=1e-2)
+    if device == "cuda":
+        out, _ = torch.ops.sparse_compile.block_flash(*inputs, layout.table, layout.sizes, 0.125, False)
+        assert torch.autograd.grad(out, inputs, out)[0].any()
 
 
 def test_operands_that_do_not_fit_are_refused_with_their_sizes(device):

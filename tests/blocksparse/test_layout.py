@@ -98,7 +98,15 @@ def test_a_layout_survives_what_is_done_to_its_model():
     ):
         assert is_same(moved["layout"], layout)
     assert model.to("meta")["layout"].table.is_meta
+    assert layout.pairs.is_meta
     assert repr(layout) == "BlockLayout(100x100 in blocks of 32, shared, 62.5% kept)"
+
+
+def test_lines_of_32_are_paired_where_neighbours_share_their_blocks():
+    for layout in blocksparse.causal(2048, 32), blocksparse.random(2048, 32, 0.5, heads=2):
+        assert layout.pairs is not None
+    for layout in blocksparse.causal(2048, 64), blocksparse.random(2048, 32, 0.1, heads=2):
+        assert layout.pairs is None
 
 
 @pytest.mark.parametrize(

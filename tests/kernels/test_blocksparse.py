@@ -34,6 +34,26 @@ def uneven(block, queries, keys, heads=2):
     return BlockLayout(mask, block, (queries, keys))
 
 
+def paired(queries, keys, heads=2):
+    """Neighbours that share most of their blocks, but not all; one has none, and so has a whole pair."""
+    rows, columns = -(-queries // 32), -(-keys // 32)
+    mask = torch.rand(heads, rows, columns) < 0.8
+    mask[0, 1:2] = mask[-1, :, 2:4] = False
+    layout = BlockLayout(mask, 32, (queries, keys))
+    assert layout.pairs is not None
+    return layout
+
+
+def scattered(queries, keys, heads=2):
+    """Blocks of 32 on a chessboard, so that neighbours share none."""
+    rows, columns = torch.arange(-(-queries // 32)), torch.arange(-(-keys // 32))
+    layout = BlockLayout(
+        (torch.arange(heads)[:, None, None] + rows[:, None] + columns) % 2 == 0, 32, (queries, keys)
+    )
+    assert layout.pairs is None
+    return layout
+
+
 def operands(layout, size, dtype, batch=2):
     """Strided, as a model has them."""
     lengths, device = (layout.queries, layout.keys, layout.keys), layout.mask.device
@@ -153,6 +173,9 @@ def interpreted():
 
     cards.is_hopper = lambda device: True
     check(uneven(64, 70, 130), 12, FP16, is_causal=True)
+    check(paired(150, 130), 12, FP16, is_causal=True)
+    check(paired(128, 192, heads=1), 12, FP16)
+    check(scattered(70, 100), 12, FP16)
     check(uneven(64, 100, 128, heads=1), 136, FP16)
     check(uneven(32, 40, 70, heads=1), 264, FP16)
     check_padding_is_ignored(uneven(32, 40, 33), FP16)
@@ -172,6 +195,9 @@ def compiled(capability):
         for function, _, inputs in steps(uneven(block, length, length), size, FP16, length % 32 > 0).values():
             with_gradients(function, inputs)
             function(*inputs)
+    if capability == 90:
+        attention, _, inputs = steps(paired(150, 130), 128, FP16, True)["attention"]
+        with_gradients(attention, inputs)
 
 
 def gathered(capability):
@@ -196,7 +222,7 @@ def test_the_kernels_match_fp32_in_tritons_interpreter(without_gpu):
 
 def test_the_kernels_compile_for_each_architecture_and_fit_its_shared_memory(without_gpu):
     built = without_gpu(compiled).split()
-    assert built.count("block_sparse_attention_keys") == 3
+    assert built.count("block_sparse_attention_keys") == 4
     assert built.count("block_sparse_softmax_backward") == 12
     assert len(set(built)) == 8
 
@@ -230,6 +256,14 @@ def test_the_kernels_are_right_for_any_sizes(block, size, is_causal):
     for _ in range(8):
         layout = uneven(block, rng.randrange(1, 900, 2), rng.randint(2, 900), rng.randint(1, 2))
         check(layout.cuda(), size, BF16, is_causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("make", [paired, scattered])
+def test_blocks_of_32_are_right_in_pairs_of_lines_and_alone(make, size):
+    check(make(288, 352).cuda(), size, FP16, repeats=True)
+    check(make(417, 390, heads=1).cuda(), size, BF16, is_causal=True)
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ from sparse_compile.kernels.blocksparse.lines import (
     launch,
     look_up,
     padded,
-    take_step,
+    take_shared_step,
 )
 from sparse_compile.kernels.blocksparse.operands import aligned, load, store, tiled
 
@@ -44,9 +44,17 @@ _HOPPER = {
     (256, 64): Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
     (256, 128): Tiles(Tile(128, 64, 8, 2), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
 }
+# For pairs of lines of 32, by the largest head. Only a tile of 64 tokens gets Hopper's quickest products.
+_PAIRED = {
+    64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), _SMALL_KEYS),
+    128: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
+    256: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
+}
 
 
-def tiles_for(block: int, size: int, device: torch.device) -> Tiles:
+def tiles_for(block: int, size: int, device: torch.device, paired: bool = False) -> Tiles:
+    if paired:
+        return _PAIRED[max(padded(size), 64)]
     if cards.is_hopper(device):
         return _HOPPER[max(padded(size), 64), min(block, 128)]
     warps = 2 if block == 32 else 4
@@ -66,12 +74,13 @@ def block_sparse_attention(starts, others, places, layouts, length, other_length
     top = tl.full((OWN,), -3e38, tl.float32)
     block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
+        token, keeps, block = take_shared_step(others + first, count, step, block, BLOCK, OWN, STEP)
         keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
         scores = tl.dot(queries, tl.trans(keys))
         scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
-        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-        weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
+        new_top = tl.where(keeps, tl.maximum(top, tl.max(scores, 1) * factor), top)
+        shift = tl.where(keeps, new_top, float("inf"))
+        weights, fade = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
         total, top = total * fade + tl.sum(weights, 1), new_top
 
@@ -98,11 +107,12 @@ def block_sparse_attention_queries(starts, others, places, layouts, length, othe
     sums = tl.zeros(queries.shape, tl.float32)
     block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
+        token, keeps, block = take_shared_step(others + first, count, step, block, BLOCK, OWN, STEP)
         keys, values, tokens = load(k, head, token), load(v, head, token), token + tl.arange(0, STEP)
         scores, d_weights = tl.dot(queries, tl.trans(keys)), tl.dot(changes, tl.trans(values))
         scores = hide(scores, own[:, None], tokens[None, :], other_length, RAGGED, CAUSAL)
-        d_scores = tl.exp2(scores * factor - log[:, None]) * (d_weights - expected[:, None])
+        shift = tl.where(keeps, log, float("inf"))
+        d_scores = tl.exp2(scores * factor - shift[:, None]) * (d_weights - expected[:, None])
         sums = tl.dot(d_scores.to(keys.dtype), keys, sums)
     store(d_q, sums * scale, head, row)
 
@@ -124,13 +134,13 @@ def block_sparse_attention_keys(starts, others, places, layouts, length, other_l
     key_sums, value_sums = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
     block = look_up(others + first, count, 0, BLOCK, STEP)
     for step in range(count * (BLOCK // STEP)):
-        token, block = take_step(others + first, count, step, block, BLOCK, STEP)
+        token, keeps, block = take_shared_step(others + first, count, step, block, BLOCK, OWN, STEP)
         queries, changes, tokens = load(q, head, token), load(d_out, head, token), token + tl.arange(0, STEP)
         inside = tokens < other_length if RAGGED else tl.full((STEP,), True, tl.int1)
         log, expected = tl.load(logs + tokens, inside, 0), tl.load(expectations + tokens, inside, 0)
         scores, d_weights = tl.dot(keys, tl.trans(queries)), tl.dot(values, tl.trans(changes))
         scores = hide(scores, tokens[None, :], own[:, None], length, False, CAUSAL)
-        weights = tl.exp2(scores * factor - log[None, :])
+        weights = tl.where(keeps[:, None], tl.exp2(scores * factor - log[None, :]), 0)
         value_sums = tl.dot(weights.to(keys.dtype), changes, value_sums)
         key_sums = tl.dot((weights * (d_weights - expected[None, :])).to(keys.dtype), queries, key_sums)
     store(d_k, key_sums * scale, head, row)
@@ -151,7 +161,7 @@ def _run(function: object, lines: Lines, tile: Tile, own: Tensors, others: Tenso
 def forward(rows: Lines, qkv: Tensors, scale: float, causal: bool, results: Tensors) -> None:
     """Fills the output and the logs, which are contiguous."""
     (q, k, v), (out, logs) = map(aligned, qkv), results
-    tile = tiles_for(rows.block, q.shape[3], q.device).forward
+    tile = tiles_for(rows.block, q.shape[3], q.device, rows.paired).forward
     _run(block_sparse_attention, rows, tile, (q, out), (k, v), logs, scale / math.log(2), causal)
 
 
@@ -161,7 +171,7 @@ def backward(
     """`saved` is the output, the logs and the output's gradient. Fills the contiguous gradients."""
     (out, logs, d_out), (d_q, d_k, d_v) = saved, gradients
     (q, k, v, out, d_out), logs = map(aligned, (*qkv, out, d_out)), logs.contiguous()
-    tiles = tiles_for(rows.block, q.shape[3], q.device)
+    tiles = tiles_for(rows.block, q.shape[3], q.device, rows.paired)
     shared = logs, torch.empty_like(logs), scale / math.log(2), scale, causal
     _run(block_sparse_attention_queries, rows, tiles.queries, (q, out, d_out, d_q), (k, v), *shared)
     _run(block_sparse_attention_keys, columns, tiles.keys, (k, v, d_k, d_v), (q, d_out), *shared)

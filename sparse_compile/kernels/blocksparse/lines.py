@@ -6,6 +6,9 @@ tokens of one line in one head, and goes along the strip STEP tokens at a time: 
     starts [layout's heads * lines + 1]   where each line begins in the two below
     others [kept]                         each block's number on the other axis
     places [kept]                         for columns, where each block is among the scores
+
+Attention can also walk a pair of neighbouring lines as one: then OWN is twice BLOCK. Its strip has the blocks
+that either keeps, and an entry of `others` is four times a block's number, plus a bit for each that keeps it.
 """
 
 from typing import Any, NamedTuple
@@ -40,6 +43,7 @@ class Lines(NamedTuple):
     length: int  # of this axis, in tokens
     other_length: int
     block: int
+    paired: bool = False
 
 
 # One build serves every layout.
@@ -63,10 +67,11 @@ def launch(
     **constants: object,
 ) -> None:
     """`pairs` counts the heads of the whole batch. Each tile of tokens gets `parts` programs."""
-    length, other_length, block = lines[4:]
+    length, other_length, block = lines[4:7]
+    height = max(block, tile.own)
     if lines.starts.is_cuda:  # a descriptor needs a current context, which a new thread lacks
         torch.cuda.set_device(lines.starts.device)
-    function[(pairs * ceil_div(length, block) * (block // tile.own) * parts,)](
+    function[(pairs * ceil_div(length, height) * (height // tile.own) * parts,)](
         *lines[:6],
         *arguments,
         **constants,
@@ -83,9 +88,10 @@ def launch(
 @triton.jit
 def find_line(program, starts, layouts, length, BLOCK: tl.constexpr, OWN: tl.constexpr):
     """A program's head among all the batch's, its first token, and its line's first block and their count."""
-    tiles = tl.cdiv(length, BLOCK) * (BLOCK // OWN)
+    HEIGHT: tl.constexpr = max(BLOCK, OWN)
+    tiles = tl.cdiv(length, HEIGHT) * (HEIGHT // OWN)
     pair, tile = program // tiles, program % tiles
-    starts += (pair % layouts * tiles + tile) // (BLOCK // OWN)
+    starts += (pair % layouts * tiles + tile) // (HEIGHT // OWN)
     first = tl.load(starts)
     return pair, tile * OWN, first, tl.load(starts + 1) - first
 
@@ -104,6 +110,14 @@ def take_step(others, count, step, block, BLOCK: tl.constexpr, STEP: tl.constexp
     Were a step to look up its own, Triton would give it half the buffers or all, by what else uses it.
     """
     return block * BLOCK + step % (BLOCK // STEP) * STEP, look_up(others, count, step + 1, BLOCK, STEP)
+
+
+@triton.jit
+def take_shared_step(others, count, step, entry, BLOCK: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):
+    """As `take_step`, for a line or a pair. Also gives which of the program's tokens keep the block."""
+    token, following = take_step(others, count, step, entry >> 2 if OWN > BLOCK else entry, BLOCK, STEP)
+    keeps = (entry & (1 + tl.arange(0, OWN) // BLOCK)) != 0 if OWN > BLOCK else tl.full((OWN,), True, tl.int1)
+    return token, keeps, following
 
 
 @triton.jit

@@ -12,11 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparse_compile.kernels.product import ceil_div
 from sparse_compile.ops.backends import NOT_ACCELERATED, NotAcceleratedWarning
 from sparse_compile.ops.triton_support import triton_obstacle
 
 if TYPE_CHECKING:
     from sparse_compile.kernels.blocksparse.lines import Lines
+
+_MOST_PAIRED_WORK = 1.6  # blocks that are multiplied, for each that is kept
 
 
 def index_of(mask: Tensor) -> Tensor:
@@ -25,6 +28,22 @@ def index_of(mask: Tensor) -> Tensor:
     places = (heads * mask.shape[2] + columns).argsort(stable=True)
     starts = (F.pad(mask.sum(axis).flatten().cumsum(0), (1, 0)) for axis in (2, 1))
     return torch.cat([*starts, columns, rows[places], places]).int()
+
+
+def pairs_of(mask: Tensor) -> Tensor | None:
+    """Its rows two by two, then its columns: where each pair starts, and the entries that `lines` describes.
+
+    None if neighbours share so few blocks that each line is quicker alone.
+    """
+    counts, entries = [], []
+    for lines in mask, mask.mT:
+        padded = F.pad(lines, (0, 0, 0, lines.shape[1] % 2))
+        bits = padded[:, ::2] + 2 * padded[:, 1::2]
+        counts.append(bits.count_nonzero(2).flatten())
+        entries.append((4 * torch.arange(bits.shape[2], device=mask.device) + bits)[bits > 0])
+    if sum(map(len, entries)) > _MOST_PAIRED_WORK * int(mask.sum()):
+        return None
+    return torch.cat([F.pad(torch.cat(counts).cumsum(0), (1, 0)), *entries]).int()
 
 
 class Index(NamedTuple):
@@ -41,7 +60,7 @@ class Index(NamedTuple):
     @property
     def counts(self) -> tuple[int, int]:
         """Of rows and of columns of blocks."""
-        return -(-self.queries // self.block), -(-self.keys // self.block)
+        return ceil_div(self.queries, self.block), ceil_div(self.keys, self.block)
 
     @property
     def kept(self) -> int:
@@ -59,6 +78,12 @@ class Index(NamedTuple):
         if transposed:
             return Lines(column_starts, rows, places, self.heads, self.keys, self.queries, self.block)
         return Lines(row_starts, columns, None, self.heads, self.queries, self.keys, self.block)
+
+    def paired_lines(self, pairs: Tensor, transposed: bool = False) -> "Lines":
+        """`pairs` is made by `pairs_of`."""
+        rows, columns = (self.heads * ceil_div(count, 2) for count in self.counts)
+        starts, others = pairs[rows if transposed else 0 :], pairs[rows + columns + 1 :]
+        return self.lines(transposed)._replace(starts=starts, others=others, places=None, paired=True)
 
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """Each block's row and column, both counted through all the layout's heads."""
