@@ -46,9 +46,9 @@ _HOPPER = {
 }
 # For pairs of lines of 32, by the largest head. Only a tile of 64 tokens gets Hopper's quickest products.
 _PAIRED = {
-    64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), _SMALL_KEYS),
-    128: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
-    256: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
+    64: Tiles(Tile(64, 32, 4, 4), Tile(64, 32, 4, 3), _SMALL_KEYS),
+    128: Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
+    256: Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
 }
 
 
