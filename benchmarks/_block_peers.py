@@ -39,7 +39,7 @@ def csr(mask: Tensor, values: Tensor) -> Tensor:
 
 
 def _tiling(block: int, size: int) -> dict[str, int]:
-    """The quickest that were tried on an H200, where the copy engine made it slower."""
+    """The quickest that were tried on Hopper, where the copy engine made it slower."""
     if block >= 128 and size <= 256:
         return {}
     tile = min(block, 64 if size <= 256 else 32)
@@ -48,8 +48,9 @@ def _tiling(block: int, size: int) -> dict[str, int]:
         rows = min(block, 64)
         forward = {"BLOCK_M": rows, "fwd_num_warps": rows // 8, "fwd_num_stages": 2}
         return tiles | forward | {"bwd_num_warps": 8, "bwd_num_stages": 1}
-    warps = {"fwd_num_warps": 1, "bwd_num_warps": 2} if block == 32 and size <= 64 else {"num_warps": 4}
-    return tiles | warps | {"num_stages": 3 if size <= 128 else 2}
+    if block == 32 and size <= 128:
+        return tiles | {"fwd_num_warps": 1, "bwd_num_warps": 2, "num_stages": 3 if size <= 64 else 2}
+    return tiles | {"num_warps": 4, "num_stages": 3 if size <= 128 else 2}
 
 
 def flex(mask: Tensor, block: int, size: int, trains: bool) -> Callable[..., Tensor]:

@@ -78,3 +78,8 @@ FULL = [
 ]
 # For whole attention: the experiments skip the size that most language models have.
 HEADS_OF_128 = [Shape("sparsity", "random", sparsity, 2048, 2048, 64) for sparsity in (50, 70, 90)]
+# Also for attention, whose hardest case this is: small blocks that lie at random.
+BLOCKS_OF_32 = [
+    Shape("sparsity", "random", sparsity, 2048, hidden, 32)
+    for hidden, sparsity in itertools.product((1024, 2048), (50, 70, 90))
+]
