@@ -38,6 +38,12 @@ def csr(mask: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(*indices, values.flatten(), (batch * side,) * 2, check_invariants=False)
 
 
+def uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch.compile fails on these sparse tensors. The outer function keeps it from undoing `disable`."""
+    skipped = torch.compiler.disable(function)
+    return lambda *inputs: skipped(*inputs)
+
+
 def _tiling(block: int, size: int) -> dict[str, int]:
     """The quickest that were tried on Hopper, where the copy engine made it slower."""
     if block >= 128 and size <= 256:

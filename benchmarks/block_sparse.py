@@ -68,7 +68,7 @@ class _Problem:
         scores = all_scores * (products == 1)
         numbers = 2 * products * tokens + scores * (1 if is_dense else density)
         return Workload(
-            model,
+            peers.uncompiled(model) if self.variant.startswith("torch") else model,
             inputs,
             tolerance=2e-3,
             check_rows=1,
@@ -85,7 +85,10 @@ class _BlockSparse(Suite):
     shapes = [SMOKE, *FULL]
     shape_names = Shape._fields
     sizes = {
-        "smoke": [Where(shape=[SMOKE], mode=["eager", "cudagraph"]), Where(shape=[SMOKE], variant=OURS.name)],
+        "smoke": [
+            Where(shape=[SMOKE], mode=["eager", "cudagraph"]),
+            Where(shape=[SMOKE], variant=[OURS.name, "torch-bsr", "torch-csr-fp32"]),
+        ],
         "quick": [Where(shape=[QUICK], variant=["dense", OURS.name], mode="cudagraph")],
         "full": FULL,
     }

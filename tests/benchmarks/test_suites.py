@@ -36,6 +36,15 @@ def test_every_suite_passes_its_check_at_smoke_size(bundled):
         assert step["loss_after"] < step["loss_before"] == pytest.approx(32**0.5, rel=1e-3)
 
 
+def test_torchs_sparse_matrices_run_in_max_autotune_and_say_that_nothing_was_compiled(bundled):
+    cases = bundled("--size", "smoke", "--mode", "max-autotune", "-b", "block_sparse.*torch-")
+    ran = [case for case in cases if case["state"] != "unsupported"]
+    assert len(ran) == (4 if torch.cuda.is_available() else 2)
+    for case in ran:
+        assert case["state"] == "ok"
+        assert "nothing was compiled" in case["notes"]
+
+
 @pytest.mark.parametrize(("size", "compiled"), [("smoke", 13), ("quick", 3), ("full", 13)])
 def test_each_size_has_every_suite(bundled, size, compiled):
     cases = bundled("--list", "--size", size)
