@@ -167,7 +167,7 @@ def test_sweeps_draw_a_block_sparse_experiment_beside_its_ideal(repo, visit, exp
     rounds = {
         (case.variant, case.dimensions[axis]): found
         for case, found in latest_rounds(ours).items()
-        if chosen.items() <= case.dimensions.items()
+        if chosen.items() <= case.dimensions.items() and case.mode == "cudagraph"
     }
     for variant in "block-sparse", "torch-bsr", "torch-csr-fp32":
         speedups = [pooled(rounds["dense", x]) / pooled(rounds[variant, x]) for x in values]
