@@ -177,6 +177,13 @@ def test_sweeps_draw_a_block_sparse_experiment_beside_its_ideal(repo, visit, exp
     assert draws("ideal")["ideal"]["y"][:-1] == pytest.approx(ideals, rel=0.05)
 
 
+def test_attentions_sparsity_sweep_opens_on_lines_that_can_be_told_apart(repo, visit):
+    user = visit().go(repo.site, "sweeps.html?suite=block_sparse.Attention&p.experiment=sparsity")
+    draws = functools.partial(user.traces, "speedup", within=f"[data-machine='{GPU}']")
+    assert list(draws("key")) == ["block 32", "block 64"]
+    assert set(draws()["block-sparse"]["x"]) == {*range(10, 100, 10), None}
+
+
 @pytest.mark.parametrize("suite", ["Sddmm", "Spmm", "Attention"])
 def test_sweeps_draw_the_pattern_experiment_with_each_mask(repo, visit, suite):
     query = f"suite=block_sparse.{suite}&p.experiment=pattern" + "&p.passes=both" * (suite == "Attention")

@@ -59,10 +59,11 @@ function usualCategory(rows, name, x, axes) {
   return fullest(groups.filter((_, number) => lengths[number] === most(lengths)).flat(), (row) => valueOf(row, name));
 }
 
-/** Against a category, lines lie on top of each other. Of too many, those are kept that have all of its values. */
+/** Of too many lines to tell apart, those are kept that have all the values of `x`. */
 function usualNumber(all, name, x, { names, categories }, mostLines) {
   const rows = inAddress(all, without(names, x));
-  if (!categories.includes(x) || groupsAlong(rows, without(names, ...categories)).length <= mostLines) return ALL;
+  const telling = without(names, x, ...categories, ...followers(rows, x, names));
+  if (groupsAlong(rows, telling).length <= mostLines) return ALL;
   const hasAll = (value) => valuesOf(rows.filter((row) => valueOf(row, name) === value), x).length === valuesOf(rows, x).length;
   return valuesOf(rows, name).sort(collator.compare).find(hasAll);
 }
