@@ -83,3 +83,4 @@ BLOCKS_OF_32 = [
     Shape("sparsity", "random", sparsity, 2048, hidden, 32)
     for hidden, sparsity in itertools.product((1024, 2048), (50, 70, 90))
 ]
+ATTENTION = [*FULL, *HEADS_OF_128, *BLOCKS_OF_32]

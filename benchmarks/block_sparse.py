@@ -16,7 +16,7 @@ import sparse_compile
 from sparse_compile.harness import Suite, Variant, Where, Workload, require
 
 from . import _block_peers as peers
-from ._block_shapes import BLOCKS_OF_32, FULL, HEADS_OF_128, QUICK, SMOKE, Shape
+from ._block_shapes import ATTENTION, FULL, QUICK, SMOKE, Shape
 
 OURS = Variant("block-sparse", needs="sparse_compile.blocksparse")
 _TRITON_OPS = "torch.sparse._triton_ops"
@@ -155,7 +155,7 @@ class Spmm(_BlockSparse):
 class Attention(_BlockSparse):
     """The baseline is SDPA with no mask at all, which is its fastest."""
 
-    shapes = [SMOKE, *FULL, *HEADS_OF_128, *BLOCKS_OF_32]
+    shapes = [SMOKE, *ATTENTION]
     parameters = {"passes": ["forward", "both"]}
     variants = ["dense", OURS, Variant("flex_attention", peer="torch", cuda_only=True)]
     sizes = {
@@ -164,7 +164,7 @@ class Attention(_BlockSparse):
             Where(shape=[SMOKE], variant=OURS.name, passes="forward"),
         ],
         "quick": [Where(shape=[QUICK], variant=["dense", OURS.name], mode="cudagraph", passes="forward")],
-        "full": [*FULL, *HEADS_OF_128, *BLOCKS_OF_32],
+        "full": ATTENTION,
     }
 
     def build(self, shape: Shape, variant: str, device: torch.device, passes: str) -> Workload:
